@@ -1,0 +1,127 @@
+"""What a method is, and what the training loop gives it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from fieldmark.models.net import Net
+
+Need = Literal["batch-norm", "feature-map", "source-head"]
+
+
+@dataclass(frozen=True)
+class Batch:
+    views: tuple[Tensor, ...]  # one (B, 3, H, W) for each of Method.views, normalised
+    labels: Tensor  # (B,)
+
+    @property
+    def images(self) -> Tensor:
+        return self.views[0]
+
+
+class Photos(Protocol):
+    """One split, unaugmented and in a fixed order."""
+
+    @property
+    def labels(self) -> Tensor:
+        """(N,), on the training device."""
+
+    def __len__(self) -> int: ...
+
+    def encode(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Map `function` over the photos without gradient; every rank gets all N rows."""
+
+    def batches(self, size: int, indices: Sequence[int] | None = None) -> Iterator[Batch]:
+        """These photos, or all, the same on every rank."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """The run as a method may see it. Test photos are not part of it."""
+
+    classes: int
+    train: Photos
+    val: Photos  # may be empty; for choosing only
+    image_size: int
+    batch_size: int  # photos in one optimiser step, over all ranks
+    epochs: int
+    steps_per_epoch: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class NoOptions:
+    pass
+
+
+class Method(nn.Module):
+    """A way to tune `net`: `forward` turns a batch into named, weighted loss terms.
+
+    Keep all state that outlives a step in parameters and fixed-shape buffers, made in `__init__`.
+    Then resuming, device moves and several ranks need no code of the method's own. Only `net` is
+    shipped. The first line of a subclass's docstring is its summary in `fieldmark methods`.
+    """
+
+    Options: ClassVar[type[Any]] = NoOptions
+    space: ClassVar[Mapping[str, Sequence[Any]]] = {}  # the values worth trying, by option
+    needs: ClassVar[tuple[Need, ...]] = ()  # of the backbone; checked before any work
+    pretrained: ClassVar[bool] = True
+    weight_decay: ClassVar[bool] = True  # False turns the optimiser's decay off
+    # False promises that a batch goes to `net` and its copies untouched. The loop may then pass
+    # cached outputs of the frozen blocks in place of pixels, with a `net` that lacks those blocks.
+    needs_pixels: ClassVar[bool] = True
+
+    hits: Tensor
+
+    def __init__(self, net: Net, options: Any, task: Task) -> None:
+        super().__init__()
+        self.net = net
+        self.options = options
+        self.task = task
+        # One entry a view: its smallest crop as a share of the photo, or None for the recipe's.
+        self.views: tuple[float | None, ...] = (None,)
+        self.epochs = task.epochs
+        self.patience: int | None = None  # stop after this many epochs with no validation gain
+        self.register_buffer("hits", torch.zeros(2), persistent=False)  # right, seen
+
+    @classmethod
+    def overrides(cls, options: Any) -> Mapping[str, Any]:
+        """Run settings that this method needs in place of the recipe's."""
+        return {}
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def ce(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Cross-entropy that also counts towards the logged training accuracy."""
+        self.hits[0] += (logits.argmax(1) == labels).sum()
+        self.hits[1] += len(labels)
+        return cross_entropy(logits.float(), labels)
+
+    def prelude(self) -> "Method | None":
+        """Another method on the same `net`, fitted first with an optimiser of its own."""
+        return None
+
+    def setup(self) -> None:
+        """Fill buffers from `self.task`. Runs once, in eval mode, and not again on resuming."""
+
+    def before_epoch(self, epoch: int) -> None:
+        """Epochs count from 0. Runs in eval mode."""
+
+    def after_step(self) -> None:
+        """Runs after each optimiser step, without gradient."""
+
+    def after_epoch(self) -> None:
+        """Runs before validation, in eval mode, without gradient."""
+
+    def head_rate_parameters(self) -> Iterable[nn.Parameter]:
+        """The parameters that learn at `head_lr`: by default, all outside the backbone."""
+        backbone = set(self.net.backbone.parameters())
+        return (parameter for parameter in self.parameters() if parameter not in backbone)
+
+    def validation_logits(self, images: Tensor) -> dict[str, Tensor]:
+        """`net`'s logits, which choose the epoch, and any others whose accuracy is worth a log."""
+        return {"net": self.net(images)}

@@ -1,0 +1,32 @@
+"""The one table of samples that every layout is read into."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Split = Literal["train", "val", "test"]
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    path: str  # relative to Dataset.root with forward slashes, or absolute
+    label: str
+    split: Split = "train"
+    group: str | None = None  # photos of one individual or lesion stay in one split
+
+
+@dataclass(frozen=True)
+class Dataset:
+    layout: str
+    root: Path
+    samples: tuple[Sample, ...]
+    notes: tuple[str, ...] = ()  # what the reader left out or interpreted, for the user's eyes
+
+
+@dataclass(frozen=True)
+class Splits:
+    classes: tuple[str, ...]
+    train: tuple[Sample, ...]
+    val: tuple[Sample, ...]
+    test: tuple[Sample, ...]
+    notes: tuple[str, ...] = ()

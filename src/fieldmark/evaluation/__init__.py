@@ -1,0 +1,1 @@
+"""Metrics and calibration: functions of arrays."""

@@ -1,0 +1,1 @@
+"""The saved model. Imports no training code."""

@@ -1,0 +1,1 @@
+"""Tensor pieces that methods share. They depend on torch alone."""

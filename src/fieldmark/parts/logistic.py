@@ -1,0 +1,45 @@
+"""A linear head fitted to convergence on fixed features."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fieldmark.parts.precision import full_precision
+
+
+@full_precision
+def fit_logistic(
+    features: Tensor,
+    labels: Tensor,
+    classes: int,
+    l2: float,
+    *,
+    bias: bool = True,
+    iterations: int = 200,
+) -> tuple[Tensor, Tensor]:
+    """Minimise the summed cross-entropy plus (l2 / 2) * |W|^2 * mean |z|^2; return W and b.
+
+    Scaling the penalty by the features' mean square length makes one `l2` suit any backbone.
+    """
+    scale = features.detach().square().sum(1).mean().sqrt().clamp_min(1e-12)
+    unit = features.detach() / scale  # (N, D)
+    centre = unit.mean(0) * bias  # the bias absorbs it, and the problem is better conditioned
+    unit = unit - centre
+    weight = unit.new_zeros(classes, unit.shape[1], requires_grad=True)
+    offset = unit.new_zeros(classes, requires_grad=bias)
+    optimiser = torch.optim.LBFGS(
+        [weight, offset] if bias else [weight],
+        max_iter=iterations,
+        history_size=10,
+        line_search_fn="strong_wolfe",
+    )
+
+    def objective() -> Tensor:
+        optimiser.zero_grad()
+        loss = cross_entropy(torch.addmm(offset, unit, weight.T), labels, reduction="sum")
+        loss = loss + l2 / 2 * weight.square().sum()
+        loss.backward()
+        return loss.detach()
+
+    optimiser.step(objective)
+    return (weight / scale).detach(), (offset - weight @ centre).detach()

@@ -1,0 +1,1 @@
+"""One run, from DATA to a run folder."""
