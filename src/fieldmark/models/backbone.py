@@ -1,0 +1,204 @@
+"""One interface to every timm model."""
+
+from collections.abc import Callable, Collection
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from math import sqrt
+from typing import Any, NamedTuple, Self
+
+import torch
+from timm.models import ResNet, VisionTransformer
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fieldmark.errors import FieldmarkError
+from fieldmark.models.anatomy import Anatomy, as_map
+from fieldmark.models.class_token import class_token_feature, has_shortcut
+from fieldmark.models.spec import BackboneSpec, Inputs
+
+
+class Encoded(NamedTuple):
+    map: Tensor  # (B, map_dim, h, w)
+    pooled: Tensor  # (B, dim)
+
+
+class Backbone(nn.Module):
+    """A timm model without its classifier. `loading.load_backbone` makes one."""
+
+    source_head: nn.Linear | None  # not a submodule: never saved, moved or trained from here
+
+    def __init__(
+        self,
+        model: nn.Module,
+        anatomy: Anatomy,
+        spec: BackboneSpec,
+        inputs: Inputs,
+        *,
+        source_head: nn.Linear | None = None,
+        token_size: int | None = None,
+        any_size: bool = True,
+    ) -> None:
+        super().__init__()
+        self.model: Any = model
+        self.spec = spec
+        self.inputs = inputs
+        self.token_size = token_size  # a ViT's patch side, in pixels
+        self.any_size = any_size  # takes other sizes; a ViT, multiples of `token_size`
+        self.dim = anatomy.dim
+        self.map_dim = anatomy.map_dim
+        self.has_map = anatomy.layout is not None
+        self.pool_is_map_mean = anatomy.pool_is_map_mean
+        self.is_transformer = anatomy.is_transformer
+        self.depth = len(anatomy.blocks)
+        self._anatomy = anatomy
+        self._trained: list[str] | None = None  # module names; None until `freeze`
+        self.__dict__["source_head"] = source_head
+
+    @property
+    def has_batch_norm(self) -> bool:
+        return any(isinstance(module, _BatchNorm) for module in self.modules())
+
+    def forward(self, images: Tensor) -> Tensor:
+        """(B, 3, H, W) -> (B, dim)."""
+        if has_shortcut(self.model):
+            return class_token_feature(self.model, images)
+        return self.model.forward_head(self.model.forward_features(images))
+
+    def encode(self, images: Tensor) -> Encoded:
+        """The last feature map and the pooled feature, from one pass."""
+        features = self.model.forward_features(images)
+        pooled = self.model.forward_head(features)
+        if self._anatomy.layout == "NLC" and getattr(self.model, "fc_norm", None) is not None:
+            features = self.model.fc_norm(features)  # such a ViT has its final norm after pooling
+        return Encoded(self._to_map(images, features)(features), pooled)
+
+    def encode_for_cam(self, images: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor], Tensor]:
+        """A late activation, what turns it or its gradient into (B, d, h, w), and `pooled`.
+
+        `pooled` has a gradient at every place of the activation, even in a frozen backbone.
+        """
+        if self._anatomy.prefix_tokens and self.model.global_pool == "token":
+            # The last block's patch outputs never reach the class token; its inputs do.
+            seen: list[Tensor] = []
+            last = self.model.get_submodule(self._anatomy.blocks[-1])
+            with last.register_forward_pre_hook(lambda _, args: seen.append(_tracked(args[0]))):
+                features = self.model.forward_features(images)
+            activation = seen[0]
+        else:
+            activation = features = _tracked(self.model.forward_features(images))
+        return activation, self._to_map(images, features), self.model.forward_head(features)
+
+    def stages(self) -> list[list[nn.Module]]:
+        """The blocks in up to four groups: the model's own stages, or else even shares."""
+        names = self._anatomy.blocks
+        groups = [list(group) for _, group in groupby(names, lambda name: name.rpartition(".")[0])]
+        if len(groups) == 1:
+            groups = [[name] for name in names]
+        count = min(4, len(groups))
+        stages: list[list[nn.Module]] = [[] for _ in range(count)]
+        for index, group in enumerate(groups):
+            stages[index * count // len(groups)] += map(self.model.get_submodule, group)
+        return stages
+
+    def freeze(self, blocks: int) -> None:
+        """Train only the last `blocks` blocks and what follows. The rest stays in eval mode."""
+        _, self._trained = self._anatomy.cut(blocks)
+        self.requires_grad_(False)
+        for name in self._trained:
+            self.model.get_submodule(name).requires_grad_(True)
+        self.train(self.training)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode and self._trained is None)
+        self.training = mode
+        for name in self._trained or ():
+            self.model.get_submodule(name).train(mode)
+        return self
+
+    def split(self, blocks: int) -> "tuple[nn.Module, Backbone] | None":
+        """(prefix, top), cut where `freeze(blocks)` cuts, or None if this model cannot be cut.
+
+        `top(prefix(images))` equals `self(images)`. Both share their layers with this backbone,
+        and `top`'s state dict is a part of this one's, under the same keys.
+        """
+        if blocks == 0:
+            anatomy = Anatomy(dim=self.dim, is_transformer=self.is_transformer)
+            return self, self._with(_Nothing(), anatomy)
+        if type(self.model) not in (ResNet, VisionTransformer):
+            return None
+        before, after = self._anatomy.cut(blocks)
+        tail = _without(self.model, before)
+        tail._parameters = dict.fromkeys(tail._parameters)  # class token and position embedding
+        kept = self._anatomy.blocks[-blocks:]
+        order = self._anatomy.order[self._anatomy.order.index(kept[0]) :]
+        top = self._with(tail, replace(self._anatomy, blocks=kept, order=order))
+        return _Prefix(_without(self.model, after)), top
+
+    def _with(self, model: nn.Module, anatomy: Anatomy) -> "Backbone":
+        top = Backbone(
+            model,
+            anatomy,
+            self.spec,
+            self.inputs,
+            source_head=self.source_head,
+            token_size=self.token_size,
+            any_size=False,
+        )
+        top.training = self.training
+        return top
+
+    def _to_map(self, images: Tensor, features: Tensor) -> Callable[[Tensor], Tensor]:
+        layout = self._anatomy.layout
+        if layout is None:
+            raise FieldmarkError(
+                f"{self.spec.architecture} gives no feature map. Choose another --backbone."
+            )
+        grid = (0, 0)
+        if layout == "NLC":
+            tokens = features.shape[1] - self._anatomy.prefix_tokens
+            aspect = images.shape[2] / images.shape[3] if images.ndim == 4 else 1
+            rows = round(sqrt(tokens * aspect))
+            grid = (rows, tokens // rows)
+        return partial(as_map, layout=layout, grid=grid)
+
+
+class _Prefix(nn.Module):
+    """The frozen part of a split backbone."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model: Any = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model.forward_features(images)
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+
+class _Nothing(nn.Module):
+    """The top of a backbone that is frozen whole."""
+
+    def forward_features(self, pooled: Tensor) -> Tensor:
+        return pooled
+
+    forward_head = forward_features
+
+
+def _without(module: nn.Module, names: Collection[str]) -> nn.Module:
+    """A view of `module` that skips the named layers and shares the others."""
+    view = copy(module)
+    view._modules = dict(module._modules)
+    for name, child in module.named_children():
+        inside = [path.removeprefix(f"{name}.") for path in names if path.startswith(f"{name}.")]
+        if name in names:
+            view._modules[name] = nn.Identity()
+        elif inside:
+            view._modules[name] = _without(child, inside)
+    return view
+
+
+def _tracked(activation: Tensor) -> Tensor:
+    return activation.requires_grad_() if torch.is_grad_enabled() else activation

@@ -1,0 +1,22 @@
+"""What a model file says of its backbone."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class BackboneSpec:
+    """All that is needed to rebuild an architecture."""
+
+    architecture: str  # a registered timm name, or one of `names.VARIANTS`
+    size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """The pictures that a set of weights expects."""
+
+    size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    interpolation: str
+    crop: float  # the share of the shorter side that the centre crop keeps
