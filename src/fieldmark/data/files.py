@@ -1,0 +1,103 @@
+"""Finding photos on disk."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fieldmark.errors import FieldmarkError
+
+PHOTO_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
+    *(".avif", ".heic", ".heif", ".hif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm"),
+)
+_JUNK = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "icon\r", "@eadir", "$recycle.bin"}
+_JUNK |= {"system volume information", "lost+found"}
+
+
+@dataclass
+class Skipped:
+    """What a walk passed over."""
+
+    files: list[str] = field(default_factory=list)
+    links: list[str] = field(default_factory=list)
+
+
+def is_photo(name: str) -> bool:
+    return name.lower().endswith(PHOTO_SUFFIXES)
+
+
+def listing(folder: str | Path) -> list[tuple[str, bool]]:
+    """Each entry's name and whether it is a folder, sorted, without operating-system junk."""
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(
+                (entry.name, _is_folder(entry))
+                for entry in entries
+                if not entry.name.startswith(".") and entry.name.lower() not in _JUNK
+            )
+    except OSError as error:
+        raise FieldmarkError(
+            f"Cannot list {folder}: {error.strerror}. Make it readable, or move it away."
+        ) from error
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link that points at itself
+        return False
+
+
+def real(folder: str | Path) -> str:
+    """A folder's path with links resolved and a final separator, so that prefixes are parents."""
+    return os.path.realpath(folder).rstrip(os.sep) + os.sep
+
+
+def walk(folder: Path, skipped: Skipped | None = None, fences: Sequence[str] = ()) -> Iterator[str]:
+    """The photos under a folder, relative to it, in sorted order.
+
+    Links are followed, except to a folder that was seen already, or that lies inside or around
+    `folder` or one of `fences` (`real` paths of folders that are walked in their own right).
+    """
+    skipped = skipped or Skipped()
+    top = real(folder)
+    seen = set()
+
+    def descend(here: Path, prefix: str) -> Iterator[str]:
+        for name, is_folder in listing(here):
+            if is_folder:
+                target = real(here / name)
+                if target in seen or ((here / name).is_symlink() and trespasses(target, here)):
+                    skipped.links.append(str(here / name))
+                else:
+                    seen.add(target)
+                    yield from descend(here / name, f"{prefix}{name}/")
+            elif is_photo(name):
+                yield prefix + name
+            else:
+                skipped.files.append(str(here / name))
+
+    def trespasses(target: str, here: Path) -> bool:
+        return real(here).startswith(target) or any(
+            target.startswith(fence) or fence.startswith(target) for fence in (top, *fences)
+        )
+
+    return descend(folder, "")
+
+
+def find_photos(paths: Iterable[str | Path]) -> Iterator[Path]:
+    """Each path in turn: a folder's photos in sorted order, anything else as it is."""
+    for path in map(Path, paths):
+        if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises where this says no
+            yield path
+            continue
+        found = False
+        for name in walk(path):
+            found = True
+            yield path / name
+        if not found:
+            raise FieldmarkError(
+                f"{path} holds no photos (files that end in .jpg, .png, .heic and the like). "
+                "Give a folder of photos, or name the files themselves."
+            )

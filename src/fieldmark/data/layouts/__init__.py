@@ -1,0 +1,58 @@
+"""Recognises how a data set is laid out, and reads it."""
+
+from dataclasses import replace
+from operator import attrgetter
+from pathlib import Path
+
+from fieldmark.data.dataset import Dataset
+from fieldmark.data.layouts import cub, folders, table
+from fieldmark.data.names import natural
+from fieldmark.errors import FieldmarkError, some
+
+# A benchmark's reader takes a folder and returns None unless the layout is its own.
+BENCHMARKS = (cub.read,)
+
+
+def read_dataset(
+    path: str | Path, image_column: str | None = None, label_column: str | None = None
+) -> Dataset:
+    """List the labelled photos in a folder or a table, sorted by path, without opening any."""
+    try:
+        dataset = _read(Path(path).expanduser().absolute(), image_column, label_column)
+    except OSError as error:
+        raise FieldmarkError(
+            f"Cannot read {error.filename or path}: {error.strerror}. "
+            "Check the path and its permissions."
+        ) from error
+    samples = tuple(sorted(dataset.samples, key=attrgetter("path")))
+    return replace(dataset, samples=samples, notes=(*dataset.notes, *_case_notes(dataset)))
+
+
+def _read(path: Path, image_column: str | None, label_column: str | None) -> Dataset:
+    if not path.exists():
+        raise FieldmarkError(f"{path} does not exist. Give a folder of photos or a table.")
+    if not path.is_dir():
+        return table.read(path, image_column, label_column)
+    if tables := table.find(path):
+        dataset = table.read(tables[0], image_column, label_column)
+        unread = [f"Read {tables[0].name}, not {other.name}." for other in tables[1:]]
+        return replace(dataset, notes=(*unread, *dataset.notes))
+    if image_column or label_column:
+        raise FieldmarkError(
+            f"{path} holds no labels.csv, so image_column and label_column do not apply. "
+            "Give the table itself, or drop those settings."
+        )
+    for read in BENCHMARKS:
+        if benchmark := read(path):
+            return benchmark
+    return folders.read(path)
+
+
+def _case_notes(dataset: Dataset) -> list[str]:
+    spellings: dict[str, list[str]] = {}
+    for label in sorted({sample.label for sample in dataset.samples}, key=natural):
+        spellings.setdefault(label.casefold(), []).append(f"'{label}'")
+    twins = [" / ".join(labels) for labels in spellings.values() if len(labels) > 1]
+    if not twins:
+        return []
+    return [f"Labels that differ only in letter case are separate classes: {some(twins)}."]

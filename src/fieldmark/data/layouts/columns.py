@@ -1,0 +1,98 @@
+"""Finds a table's header row, and which column is which."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fieldmark.data.layouts.sheets import Row
+from fieldmark.data.names import tidy
+from fieldmark.errors import FieldmarkError, some
+
+# For each role, tiers of names: a name in an earlier tier wins, two in one tier are ambiguous.
+_NAMES = {
+    "image": (
+        "image",
+        "images img photo picture file filename filepath path fname imagepath imagefile imagename "
+        "imagefilename imgpath imgname imgfile imgfilename photopath photofile photoname",
+        "imageid imgid photoid",
+        "id",
+    ),
+    "label": (
+        "label",
+        "labels class classname labelname category species breed variety taxon scientificname "
+        "commonname diagnosis dx target",
+        "classid labelid categoryid speciesid",
+    ),
+    "split": ("split", "set subset partition datasplit"),
+    "group": (
+        "group",
+        "groupid individual individualid specimen specimenid patient patientid subjectid "
+        "lesionid observationid",
+    ),
+}
+_TIERS = {role: [set(tier.split()) for tier in tiers] for role, tiers in _NAMES.items()}
+
+
+@dataclass(frozen=True)
+class Columns:
+    header: list[str]
+    image: int
+    label: int
+    split: int | None
+    group: int | None
+
+    def notes(self) -> list[str]:
+        roles = {role: getattr(self, role) for role in _NAMES}
+        renamed = [
+            f"'{self.header[i]}' as {role}"
+            for role, i in roles.items()
+            if i is not None and _key(self.header[i]) != role
+        ]
+        unused = [name for i, name in enumerate(self.header) if name and i not in roles.values()]
+        notes = [f"Read column {', '.join(renamed)}."] if renamed else []
+        return notes + ([f"Columns not used: {some(unused, 8)}."] if unused else [])
+
+
+def likeness(cells: list[str], chosen: dict[str, str | None]) -> tuple[int, int]:
+    """How much a row looks like the header: of image and label, how many it names; its width."""
+    named = sum(bool(_candidates(cells, role, chosen[role])) for role in ("image", "label"))
+    width = sum(map(bool, cells))
+    return (named if width > 1 else 0), (0 if named == 2 else width)
+
+
+def identify(file: Path, header: Row, chosen: dict[str, str | None]) -> Columns:
+    line, cells = header
+    found: dict[str, int] = {}
+    # The user's choices come first, so that no other role can claim those columns.
+    for role in sorted(_NAMES, key=lambda role: not chosen.get(role)):
+        free = ["" if i in found.values() else name for i, name in enumerate(cells)]
+        matches = _candidates(free, role, chosen.get(role))
+        setting = f", or name it with --set {role}_column=NAME" if role in chosen else ""
+        if len(matches) > 1:
+            raise FieldmarkError(
+                f"{file}, line {line}: the {role} column could be "
+                f"{' or '.join(repr(cells[i]) for i in matches)}. "
+                f"Head only the right one '{role}'{setting}."
+            )
+        if matches:
+            found[role] = matches[0]
+        elif role in chosen:
+            raise FieldmarkError(
+                f"{file}, line {line}: no '{chosen[role] or role}' column among "
+                f"{some([repr(cell[:40]) for cell in cells if cell], 12)}. The table needs a "
+                f"header row. Head the {role} column '{role}'{setting}."
+            )
+    return Columns(cells, found["image"], found["label"], found.get("split"), found.get("group"))
+
+
+def _candidates(cells: list[str], role: str, chosen: str | None) -> list[int]:
+    if chosen and chosen in cells:
+        return [i for i, cell in enumerate(cells) if cell == chosen]
+    keys = [_key(cell) for cell in cells]
+    for tier in [{_key(chosen)}] if chosen else _TIERS[role]:
+        if matches := [i for i, key in enumerate(keys) if key and key in tier]:
+            return matches
+    return []
+
+
+def _key(name: str) -> str:
+    return "".join(filter(str.isalnum, tidy(name).casefold()))

@@ -1,0 +1,161 @@
+"""A table with a row for each photo."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from fieldmark.data.dataset import Dataset, Sample, Split
+from fieldmark.data.files import listing
+from fieldmark.data.layouts.columns import Columns, identify, likeness
+from fieldmark.data.layouts.locate import Locator, rebase
+from fieldmark.data.layouts.sheets import Row, read_text, text_rows, workbook_rows
+from fieldmark.data.names import counted, split_named, tidy
+from fieldmark.errors import FieldmarkError, some
+
+_HEADER_WITHIN = 50  # rows
+
+# Each kind of fault, with its remedy.
+_WIDE = "More cells than the header has", "Put quotes around a cell that holds the separator."
+_NO_IMAGE = "No image", "Fill it in, or delete the row."
+_NO_LABEL = "No label", "Fill it in, or delete the row."
+_SPLIT = "Unknown split", "Write train, val or test, or remove the column."
+_MISSING = "No such file", "Paths are relative to the table. Correct them, or delete the rows."
+_SEVERAL = "Several files match", "Write the file's exact name, with its extension."
+_CONFLICT = {
+    field: (f"A photo with two {field}s", "Keep one row for each photo.")
+    for field in ("label", "split", "group")
+}
+_Faults = dict[tuple[str, str], list[str]]
+
+
+class _Entry(NamedTuple):
+    line: int
+    image: str
+    label: str
+    split: str
+    group: str
+
+
+def find(folder: Path) -> list[Path]:
+    """The folder's label tables, the preferred one first."""
+    files = [name for name, is_folder in listing(folder) if not is_folder]
+    wanted = ("labels.csv", "labels.tsv", "labels.xlsx")
+    return [folder / name for table in wanted for name in files if name.lower() == table]
+
+
+def read(file: Path, image_column: str | None, label_column: str | None) -> Dataset:
+    chosen = {"image": image_column, "label": label_column}
+    header, rows, notes = _open(file, chosen)
+    columns = identify(file, header, chosen)
+    faults: _Faults = {}
+    entries = list(_entries(rows, columns, faults))
+    samples, more_notes = _samples(file.parent, entries, faults)
+    if faults:
+        found = [f"{fault}: {some(where)}. {remedy}" for (fault, remedy), where in faults.items()]
+        raise FieldmarkError(f"{file}: " + "\n".join(found))
+    if not samples:
+        raise FieldmarkError(f"{file} has no rows below its header. Add a row for each photo.")
+    return Dataset("table", file.parent, samples, (*notes, *columns.notes(), *more_notes))
+
+
+def _open(file: Path, chosen: dict[str, str | None]) -> tuple[Row, Iterable[Row], list[str]]:
+    """The header and the rows below it, from the sheet or separator that shows a header best."""
+    suffix = file.suffix.lower()
+    if suffix in (".xlsx", ".xlsm"):
+        sheets = workbook_rows(file)
+        heads = {name: rows[:_HEADER_WITHIN] for name, rows in sheets.items()}
+    elif suffix in (".csv", ".tsv", ".txt", ".tab"):
+        text = read_text(file, "Save it as 'CSV UTF-8' or as xlsx.")
+        sheets, heads = {}, {mark: _head(text_rows(file, text, mark)) for mark in ",;\t"}
+    else:
+        raise FieldmarkError(
+            f"{file} is not a CSV, TSV or xlsx table. Save a table in one of those formats, "
+            "unpack an archive, or give the folder that holds the class folders."
+        )
+
+    candidates = [(key, row) for key, rows in heads.items() for row in rows]
+    if not candidates:
+        raise FieldmarkError(
+            f"{file} has no readable rows. It needs a header (image,label) and a row for each "
+            "photo, with quotes that match."
+        )
+    key, header = max(candidates, key=lambda candidate: likeness(candidate[1][1], chosen))
+    rows = sheets[key] if sheets else text_rows(file, text, key)
+    unread = [f"'{name}'" for name in sheets if name != key and sheets[name]]
+    notes = [f"Read the sheet '{key}', not {some(unread)}."] if unread else []
+    return header, (row for row in rows if row[0] > header[0]), notes
+
+
+def _head(rows: Iterator[Row]) -> list[Row]:
+    head = []
+    try:
+        for row in islice(rows, _HEADER_WITHIN):
+            head.append(row)
+    except FieldmarkError:
+        pass  # a wrong separator breaks quoting; under the right one, the full read reports it
+    return head
+
+
+def _entries(rows: Iterable[Row], columns: Columns, faults: _Faults) -> Iterator[_Entry]:
+    wanted = (columns.image, columns.label, columns.split, columns.group)
+    tidied = cache(tidy)
+    for line, cells in rows:
+        image, label, split, group = (
+            "" if i is None or i >= len(cells) else cells[i] for i in wanted
+        )
+        if any(cells[len(columns.header) :]):
+            faults.setdefault(_WIDE, []).append(f"line {line}")
+        elif not image:
+            faults.setdefault(_NO_IMAGE, []).append(f"line {line}")
+        elif not tidied(label):
+            faults.setdefault(_NO_LABEL, []).append(f"line {line} ({image})")
+        else:
+            yield _Entry(line, image.replace("\\", "/"), tidied(label), split, tidied(group))
+
+
+def _samples(
+    root: Path, entries: list[_Entry], faults: _Faults
+) -> tuple[tuple[Sample, ...], list[str]]:
+    paths, notes = rebase(root, [entry.image for entry in entries])
+    splits: dict[str, Split | None] = {
+        name: split_named(name) for name in {e.split for e in entries}
+    }
+    if "" in splits and "train" not in splits.values():  # only the held-out rows are marked
+        splits[""] = "train"
+        if len(splits) > 1:
+            notes.append("Rows with an empty split are training photos.")
+
+    locator = Locator(root)
+    kept: dict[str, tuple[int, Sample]] = {}
+    repeats = []
+    for entry, path in zip(entries, paths, strict=True):
+        found, split = locator.find(path), splits[entry.split]
+        if split is None:
+            faults.setdefault(_SPLIT, []).append(f"line {entry.line} ('{entry.split}')")
+        if len(found) != 1:
+            where = f"line {entry.line} ({' or '.join(found) or path})"
+            faults.setdefault(_SEVERAL if found else _MISSING, []).append(where)
+        elif split is not None:
+            sample = Sample(found[0], entry.label, split, entry.group or None)
+            line, first = kept.setdefault(locator.identity(sample.path), (entry.line, sample))
+            if line != entry.line:
+                repeats.append(f"line {entry.line}")
+                _compare(first, sample, f"lines {line} and {entry.line}", faults)
+
+    if repeats:
+        notes.append(f"Left out {counted(len(repeats), 'repeated row')}: {some(repeats)}.")
+    if unlisted := locator.unlisted(set(kept)):
+        notes.append(
+            f"Left out {counted(len(unlisted), 'photo')} that the table does not list: "
+            f"{some(unlisted, 3)}."
+        )
+    return tuple(sample for _, sample in kept.values()), notes
+
+
+def _compare(first: Sample, again: Sample, lines: str, faults: _Faults) -> None:
+    for field, fault in _CONFLICT.items():
+        one, other = getattr(first, field) or "", getattr(again, field) or ""
+        if one != other:
+            faults.setdefault(fault, []).append(f"{lines} ({first.path}: '{one}', '{other}')")

@@ -1,0 +1,210 @@
+"""Seeded, stratified splits, and the two ways to train on fewer photos."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
+from hashlib import blake2b
+from operator import attrgetter
+
+from fieldmark.data.dataset import Dataset, Sample, Splits
+from fieldmark.data.names import counted, natural
+from fieldmark.errors import FieldmarkError, some
+
+
+def make_splits(
+    dataset: Dataset,
+    *,
+    seed: int,
+    shots: int | None = None,
+    rate: float | None = None,
+    val_fraction: float = 0.2,
+) -> Splits:
+    """Choose the photos to train and validate on. Test photos take no part in the choice.
+
+    `shots` keeps that many photos a class, validation included. `rate` keeps that share of each
+    class's training photos, after validation is set aside.
+    """
+    _check_settings(shots, rate, val_fraction)
+    train, val, test = (
+        [sample for sample in dataset.samples if sample.split == split]
+        for split in ("train", "val", "test")
+    )
+    classes = _classes(dataset, train, val)
+    notes = _straddling_notes(dataset.samples) + _unknown_class_notes(test, classes)
+    has_own_val = bool(val)
+
+    if shots is not None:
+        sizes = _sizes([*train, *val])
+        if short := [name for name in classes if sizes[name] < shots]:
+            notes.append(f"Fewer than {shots} photos in {_listed(short)}.")
+        train, val = _keep_shots(train, val, shots, val_fraction, seed)
+    if not has_own_val and val_fraction > 0:
+        train, val = _hold_out(train, val_fraction, seed)
+        validated = _sizes(val)
+        if unvalidated := [name for name in classes if name not in validated]:
+            notes.append(
+                f"No validation photos for {_listed(unvalidated)}: "
+                "a class's only photo, or only group, is kept for training."
+            )
+    if rate is not None:
+        quotas = {name: max(1, _share(rate, size)) for name, size in _sizes(train).items()}
+        train = _draw(train, quotas, seed)
+
+    return Splits(classes, _sorted(train), _sorted(val), _sorted(test), tuple(notes))
+
+
+def _check_settings(shots: int | None, rate: float | None, val_fraction: float) -> None:
+    if shots is not None and rate is not None:
+        raise FieldmarkError("--shots and --rate both choose how many photos to keep. Give one.")
+    if shots is not None and shots < 1:
+        raise FieldmarkError(f"--shots must be 1 or more, not {shots}.")
+    if rate is not None and not 0 < rate <= 1:
+        raise FieldmarkError(f"--rate must be above 0 and at most 1 (0.15 for 15%), not {rate}.")
+    if not 0 <= val_fraction < 1:
+        raise FieldmarkError(f"val_fraction must be at least 0 and below 1, not {val_fraction}.")
+
+
+def _classes(dataset: Dataset, train: list[Sample], val: list[Sample]) -> tuple[str, ...]:
+    classes = tuple(sorted(_sizes(train), key=natural))
+    if not classes:
+        raise FieldmarkError(
+            f"{dataset.root} has no training photos. Add a train folder, or rows with split train."
+        )
+    if len(classes) == 1:
+        raise FieldmarkError(
+            f"{dataset.root} has training photos of one class only, '{classes[0]}', and training "
+            "needs at least two classes. Add a class, or give the folder that holds the class "
+            f"folders. {' '.join(dataset.notes)}".strip()
+        )
+    if strangers := sorted(set(_sizes(val)) - set(classes), key=natural):
+        raise FieldmarkError(
+            f"{dataset.root} has validation photos but no training photos of {_listed(strangers)}."
+            " Spell the names alike in both splits, add training photos, or remove the class."
+        )
+    return classes
+
+
+def _keep_shots(
+    train: list[Sample], val: list[Sample], shots: int, val_fraction: float, seed: int
+) -> tuple[list[Sample], list[Sample]]:
+    """No photo changes sides: the data's own validation split, if any, supplies its share."""
+    val_sizes = _sizes(val)
+    from_train, from_val = {}, {}
+    for name, size in _sizes(train).items():
+        total = min(shots, size + val_sizes[name])
+        from_train[name] = min(size, total - min(_val_size(total, val_fraction), val_sizes[name]))
+        from_val[name] = total - from_train[name] if val_fraction > 0 else 0
+    return _draw(train, from_train, seed), _draw(val, from_val, seed)
+
+
+def _draw(samples: list[Sample], quotas: dict[str, int], seed: int) -> list[Sample]:
+    """The first of each class in one seeded order, so a larger quota extends a smaller one."""
+    lot = _lottery(seed, "draw")
+    left = dict(quotas)
+    drawn = []
+    for sample in sorted(samples, key=lambda sample: lot(sample.path)):
+        if left[sample.label] > 0:
+            left[sample.label] -= 1
+            drawn.append(sample)
+    return drawn
+
+
+def _hold_out(
+    samples: list[Sample], fraction: float, seed: int
+) -> tuple[list[Sample], list[Sample]]:
+    """Move whole groups to validation, in seeded order, while that nears each class's share."""
+    sizes = _sizes(samples)
+    wanted = {name: _val_size(size, fraction) for name, size in sizes.items()}
+    held = dict.fromkeys(sizes, 0)
+    groups: dict[str, Counter[str]] = {}  # a group may span classes
+    for sample in samples:
+        if sample.group is not None:
+            if sample.group not in groups:
+                groups[sample.group] = Counter()
+            groups[sample.group][sample.label] += 1
+    chosen: set[str] = set()
+
+    def choose(group: str) -> None:
+        if all(held[name] + count < sizes[name] for name, count in groups[group].items()):
+            chosen.add(group)
+            for name, count in groups[group].items():
+                held[name] += count
+
+    def gain(group: str) -> int:
+        return sum(
+            abs(wanted[name] - held[name]) - abs(wanted[name] - held[name] - count)
+            for name, count in groups[group].items()
+        )
+
+    lot = _lottery(seed, "hold out")
+    units: list[Sample | str] = [*groups, *(sample for sample in samples if sample.group is None)]
+    units.sort(key=lambda unit: lot(f"\0{unit}" if isinstance(unit, str) else unit.path))
+    train, val = [], []
+    for unit in units:
+        if isinstance(unit, str):
+            if gain(unit) > 0:
+                choose(unit)
+        elif held[unit.label] < wanted[unit.label]:
+            held[unit.label] += 1
+            val.append(unit)
+        else:
+            train.append(unit)
+
+    # A class whose groups all overshoot its share still validates, on the smallest that can go.
+    for group in sorted((u for u in units if isinstance(u, str)), key=lambda u: groups[u].total()):
+        if any(held[name] == 0 for name in groups[group]):
+            choose(group)
+    for sample in samples:
+        if sample.group is not None:
+            (val if sample.group in chosen else train).append(sample)
+    return train, val
+
+
+def _lottery(seed: int, purpose: str) -> Callable[[str], bytes]:
+    """A random sort key for a name, whatever other names there are and on any machine."""
+    salt = f"{seed}/{purpose}/"
+    return lambda name: blake2b(
+        (salt + name).encode(errors="surrogatepass"), digest_size=12
+    ).digest()
+
+
+def _val_size(size: int, fraction: float) -> int:
+    return min(size - 1, max(1, _share(fraction, size))) if fraction > 0 else 0
+
+
+def _share(fraction: float, size: int) -> int:
+    """Halves round to even. Exact, because in floats 0.35 * 90 falls short of 31.5."""
+    return round(Fraction(str(fraction)) * size)
+
+
+def _straddling_notes(samples: Sequence[Sample]) -> list[str]:
+    places = {(sample.group, sample.split) for sample in samples if sample.group is not None}
+    spread = Counter(group for group, _ in places)
+    straddling = sorted(group for group, count in spread.items() if count > 1)
+    if not straddling:
+        return []
+    return [
+        f"The data's own split puts {counted(len(straddling), 'group')} on more than one side "
+        f"({some(straddling)}), so scores may be too high."
+    ]
+
+
+def _unknown_class_notes(test: list[Sample], classes: tuple[str, ...]) -> list[str]:
+    sizes = _sizes(test)
+    unknown = sorted(set(sizes) - set(classes), key=natural)
+    if not unknown:
+        return []
+    photos = counted(sum(sizes[name] for name in unknown), "test photo")
+    return [f"No training photos of {_listed(unknown)}, so {photos} will count as wrong."]
+
+
+def _sizes(samples: Iterable[Sample]) -> Counter[str]:
+    return Counter(map(attrgetter("label"), samples))
+
+
+def _sorted(samples: list[Sample]) -> tuple[Sample, ...]:
+    return tuple(sorted(samples, key=attrgetter("path")))
+
+
+def _listed(classes: list[str]) -> str:
+    return f"{counted(len(classes), 'class')} ({some(classes)})"
