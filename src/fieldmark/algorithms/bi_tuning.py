@@ -1,0 +1,119 @@
+"""Bi-tuning, and the key encoder and queues that Concept-Tuning takes over from it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from fieldmark.algorithms.base import Batch, Method, Task
+from fieldmark.errors import FieldmarkError
+from fieldmark.models.net import Net
+from fieldmark.options import option
+from fieldmark.parts.class_queue import ClassQueue
+from fieldmark.parts.contrast import queue_contrast, unit
+from fieldmark.parts.momentum import MomentumCopy, momentum_for
+
+LARGEST_QUEUE = 2**32  # bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyOptions:
+    temperature: float = option(0.07, "Divides the similarities in a contrast.", above=0)
+    keys: int = option(40, "Keys queued for each class.", at_least=1)
+    key_momentum: float | None = option(
+        None,
+        "The key encoder's momentum. None: 1 - 10 / steps, kept within 0.9 and 0.999.",
+        at_least=0,
+        at_most=1,
+    )
+    queue_init: Literal["empty", "random"] = option(
+        "empty", "Ignore slots until they are written, or start from random keys as published."
+    )
+
+    def key_encoder(self, net: Net, task: Task) -> MomentumCopy[Net]:
+        by_length = momentum_for(task.epochs * task.steps_per_epoch)
+        return MomentumCopy(net, by_length if self.key_momentum is None else self.key_momentum)
+
+    def queue(self, task: Task, *shape: int) -> ClassQueue:
+        size = 4 * task.classes * self.keys * prod(shape)
+        if size > LARGEST_QUEUE:
+            raise FieldmarkError(
+                f"A queue of {self.keys:,} keys for each of {task.classes:,} classes would take "
+                f"{size / 2**30:,.1f} GiB, and the limit is {LARGEST_QUEUE // 2**30}. "
+                "Lower the option keys, or choose another --method."
+            )
+        return ClassQueue(task.classes, self.keys, *shape, random=self.queue_init == "random")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BiTuningOptions(KeyOptions):
+    contrast_weight: float = option(1.0, "Weight of both contrasts (lambda).", at_least=0)
+    contrasts: Literal["both", "projector", "classifier"] = option(
+        "both", "Which of the two contrasts to use."
+    )
+    projection: int = option(128, "The projector's output size.", at_least=1)
+
+
+class BiTuning(Method):
+    """Bi-tuning: contrast with queued keys, on a projector and on the classifier.
+
+    Zhong, Wang, Kou, Wang and Long, "Bi-tuning of Pre-trained Representations", 2020.
+    """
+
+    Options = BiTuningOptions
+    space: ClassVar[Mapping[str, Sequence[Any]]] = {"contrast_weight": (0.1, 0.5, 1.0)}
+    options: BiTuningOptions
+
+    def __init__(self, net: Net, options: BiTuningOptions, task: Task) -> None:
+        super().__init__(net, options, task)
+        if not options.contrast_weight:
+            return
+        self.views = (None, None)  # query, key
+        self.projector = nn.Linear(net.backbone.dim, options.projection)
+        self.key_encoder = options.key_encoder(Net(net.backbone, self.projector), task)
+        if options.contrasts != "classifier":
+            self.projection_queue = options.queue(task, options.projection)
+        if options.contrasts != "projector":
+            self.feature_queue = options.queue(task, net.backbone.dim + 1)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        options, labels = self.options, batch.labels
+        features = self.net.features(batch.images)
+        terms = {"ce": self.ce(self.net.head(features), labels)}
+        if not options.contrast_weight:
+            return terms
+
+        key_features = self.key_encoder.module.features(batch.views[1])
+        if options.contrasts != "classifier":
+            queries = unit(self.projector(features))
+            own = unit(self.key_encoder.module.head(key_features))
+            terms["projector"] = self._contrast(queries, own, self.projection_queue, labels)
+            self.projection_queue.push(own, labels)
+        if options.contrasts != "projector":
+            # The class's weights are the anchor, and the query's feature is one of its positives.
+            head = self.net.head
+            bias = head.weight.new_zeros(head.out_features) if head.bias is None else head.bias
+            anchors = unit(torch.cat([head.weight, bias[:, None]], 1).detach()[labels])
+            own = _with_bias_input(features)
+            terms["classifier"] = self._contrast(anchors, own, self.feature_queue, labels)
+            self.feature_queue.push(_with_bias_input(key_features), labels)
+        return terms
+
+    def after_step(self) -> None:
+        if self.options.contrast_weight:
+            self.key_encoder.follow(Net(self.net.backbone, self.projector))
+
+    def head_rate_parameters(self) -> Iterable[nn.Parameter]:
+        return self.net.head.parameters()  # the projector learns at the backbone's rate
+
+    def _contrast(self, queries: Tensor, own: Tensor, queue: ClassQueue, labels: Tensor) -> Tensor:
+        loss = queue_contrast(queries, own, *queue.read(), labels, self.options.temperature)
+        return self.options.contrast_weight * loss
+
+
+def _with_bias_input(features: Tensor) -> Tensor:
+    return unit(pad(features, (0, 1), value=1.0))
