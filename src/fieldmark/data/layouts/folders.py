@@ -52,9 +52,9 @@ def read(root: Path) -> Dataset:
 
 def _class_folders(root: Path, left_out: _LeftOut) -> tuple[dict[Path, Split], list[str]]:
     """Each class folder with its split, and notes on how the top level was understood."""
-    top = _subfolders(root, left_out)
-    filled = [folder for folder in top if _has_photos(folder)]
-    left_out.empty += (str(folder) for folder in top if folder not in filled)
+    top = {folder: _has_photos(folder) for folder in _subfolders(root, left_out)}
+    filled = [folder for folder, has_photos in top.items() if has_photos]
+    left_out.empty += (str(folder) for folder, has_photos in top.items() if not has_photos)
     named = {folder: split for folder in filled if (split := split_named(folder.name))}
     others = [folder for folder in filled if folder not in named]
     notes = []
