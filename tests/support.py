@@ -13,6 +13,7 @@ from torch import nn
 
 from fieldmark.algorithms.base import Batch, Task
 from fieldmark.models.loading import load_backbone
+from fieldmark.models.net import Net
 
 SIZE = 32
 SOURCE_CLASSES = 10
@@ -48,8 +49,6 @@ def _tiny_backbone(kind):
 
 def tiny_net(kind="cnn", classes=3):
     """A fresh net in training mode. At 32 px the CNN's map is 1 x 1 and the ViT's is 2 x 2."""
-    from fieldmark.models.net import Net
-
     backbone = deepcopy(_tiny_backbone(kind))
     with seeded(1):
         return Net(backbone, nn.Linear(backbone.dim, classes)).train()

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 Layout = Literal["NCHW", "NHWC", "NLC"]
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_NOT_A_BLOCK = re.compile("stem|embed|head|sample|merg|pool|pos|pre_logits|classifier|final")
+_NOT_A_BLOCK = re.compile(
+    "stem|embed|head|sample|merg|pool|pos|cpe|rpe|pre_logits|classifier|final"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,8 +109,9 @@ def _layout(model: Any, features: object) -> tuple[Layout | None, int]:
     if not isinstance(features, Tensor):
         return None, 0
     if features.ndim == 4:
-        channels_last = getattr(model, "output_fmt", None) == "NHWC"
-        return "NHWC" if channels_last or features.shape[1] != model.num_features else "NCHW", 0
+        declared = getattr(model, "output_fmt", None) == "NHWC"
+        evident = features.shape[1] != model.num_features == features.shape[3]
+        return "NHWC" if declared or evident else "NCHW", 0
     if features.ndim == 3 and (tokens := features.shape[1]) > 2:
         prefix = getattr(model, "num_prefix_tokens", tokens - isqrt(tokens) ** 2)
         if isqrt(tokens - prefix) ** 2 == tokens - prefix:

@@ -79,7 +79,7 @@ class Backbone(nn.Module):
 
         `pooled` has a gradient at every place of the activation, even in a frozen backbone.
         """
-        if self._anatomy.prefix_tokens and self.model.global_pool == "token":
+        if self._anatomy.prefix_tokens and getattr(self.model, "global_pool", None) == "token":
             # The last block's patch outputs never reach the class token; its inputs do.
             seen: list[Tensor] = []
             last = self.model.get_submodule(self._anatomy.blocks[-1])

@@ -1,6 +1,7 @@
 """Read a weights file, and never run code from it."""
 
 import re
+import warnings
 from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +16,8 @@ from fieldmark.errors import FieldmarkError
 Weights = dict[str, Tensor]
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict")
+# What DistributedDataParallel, torch.compile and Lightning modules put before every key.
+_PREFIXES = ("module", "_orig_mod", "model", "net", "backbone")
 
 
 def read_weights(path: Path) -> Weights:
@@ -33,19 +36,28 @@ def read_weights(path: Path) -> Weights:
         raise FieldmarkError(
             f"{path} holds no model weights. Save them with torch.save(model.state_dict(), FILE)."
         )
-    return {re.sub(r"^(module\.|_orig_mod\.)+", "", key): value for key, value in content.items()}
+    weights = dict(content)
+    while (prefix := _shared_prefix(weights)) in _PREFIXES:
+        weights = {key.removeprefix(f"{prefix}."): value for key, value in weights.items()}
+    return weights
+
+
+def _shared_prefix(weights: Weights) -> str | None:
+    prefixes = {key.partition(".")[0] if "." in key else None for key in weights}
+    return prefixes.pop() if len(prefixes) == 1 else None
 
 
 def _read(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
-        with torch.serialization.safe_globals([Namespace]):
+        with torch.serialization.safe_globals([Namespace]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about pickle protocols; a failure has its message
             return torch.load(path, map_location="cpu", weights_only=True)
     except PermissionError as error:
         raise FieldmarkError(f"{path} cannot be read. Check its permissions.") from error
     except Exception as error:  # a damaged pickle can raise anything
-        if code := re.search(r"GLOBAL (\S+)|TorchScript archive", str(error)):
+        if code := re.search(r"GLOBAL ([\w.]+) |TorchScript archive", str(error)):
             raise FieldmarkError(
                 f"{path} would have to run code to load ({code[1] or code[0]}), so it is refused. "
                 "Save the weights alone, with torch.save(model.state_dict(), FILE)."

@@ -3,7 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import (
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from fieldmark.errors import FieldmarkError
@@ -16,6 +21,8 @@ def fetch(name: str, repository: str, filenames: Sequence[str]) -> Path:
             return Path(cached)
     for filename in filenames:
         try:
+            # Fails at once without a network, where the download would retry for a long time.
+            get_hf_file_metadata(hf_hub_url(repository, filename))
             return Path(hf_hub_download(repository, filename))
         except RemoteEntryNotFoundError:
             continue

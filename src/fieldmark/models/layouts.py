@@ -21,6 +21,8 @@ _TRANSFORMERS_DINOV2 = {
 def to_timm(weights: Weights) -> Weights:
     if "embeddings.cls_token" in weights:
         return _from_transformers_dinov2(weights)
+    if "blocks.0.ls1.gamma" in weights:  # DINOv2's own files
+        return {key: value for key, value in weights.items() if key != "mask_token"}
     return weights
 
 

@@ -1,34 +1,29 @@
 """Make a backbone from a name, a weights file or a spec."""
 
 from pathlib import Path
-from typing import Any
 
-import timm
-from timm.data import infer_imagenet_subset
-from torch import nn
+from safetensors import SafetensorError
 
-from fieldmark.errors import FieldmarkError
+from fieldmark.errors import FieldmarkError, some
 from fieldmark.models import hub
-from fieldmark.models.anatomy import probe
 from fieldmark.models.backbone import Backbone
+from fieldmark.models.building import assemble, create, spec_for
 from fieldmark.models.checkpoints import read_weights
 from fieldmark.models.fitting import fit
 from fieldmark.models.layouts import to_timm
 from fieldmark.models.names import (
+    DINOV2,
     canonical_architecture,
     canonical_name,
-    config_of,
+    describe,
     is_file_name,
-    variant_of,
+    tagged_names,
+    with_origin,
 )
+from fieldmark.models.origins import ORIGINS, encoder_of, recognise
 from fieldmark.models.spec import BackboneSpec, Inputs
 
 __all__ = ["BackboneSpec", "Inputs", "build_backbone", "canonical_name", "load_backbone"]
-
-SMALLEST, LARGEST = 16, 2048  # input sides, in pixels
-
-# The timm modules whose models take `dynamic_img_size`.
-_RESIZABLE_VITS = ("vision_transformer", "vision_transformer_hybrid", "deit", "eva")
 
 
 def load_backbone(
@@ -37,119 +32,98 @@ def load_backbone(
     """A timm name, a dinov2-* name, or a weights file with its `architecture`. In eval mode."""
     name = canonical_name(name)
     if is_file_name(name):
-        if architecture is None:
+        if not architecture:
             raise FieldmarkError(
                 f"{name}: a weights file does not say which model it is for. "
                 "Add --architecture NAME, such as --architecture resnet50."
             )
         architecture = canonical_architecture(architecture)
-    elif architecture is None or canonical_architecture(architecture) == name:
+    elif not architecture or canonical_architecture(architecture) == name:
         architecture = name
     else:
         raise FieldmarkError(
             f"--architecture is for a weights file, and {name} is not one. Leave it out."
         )
-    spec = BackboneSpec(architecture, _own_size(architecture) if size is None else size)
-    _check_size(spec.size)
+    spec = spec_for(architecture, size)  # refuses a bad size before any download
 
     if not pretrained:
-        return _assemble(*_create(spec))
+        return assemble(*create(spec))
     if is_file_name(name):
-        return _from_file(spec, Path(name))
-    if repository := variant_of(name).repository:
-        return _from_file(spec, hub.fetch(name, repository, ["model.safetensors"]))
+        return _from_file(Path(name), architecture, size)
+    if name in DINOV2:
+        path = hub.fetch(name, describe(name).config["hf_hub_id"], ["model.safetensors"])
+        return _from_file(path, name, size)
     return _from_timm(spec)
 
 
 def build_backbone(spec: BackboneSpec) -> Backbone:
     """The architecture with random weights. Reads no file and no network, whatever `spec` says."""
-    _check_size(spec.size)
-    return _assemble(
-        *_create(BackboneSpec(canonical_architecture(str(spec.architecture)), spec.size))
-    )
+    return assemble(*create(spec_for(canonical_architecture(str(spec.architecture)), spec.size)))
 
 
 def _from_timm(spec: BackboneSpec) -> Backbone:
-    name, config = spec.architecture, config_of(spec.architecture)
-    if not config["hf_hub_id"]:
-        raise FieldmarkError(f"{name} has no pretrained weights.")
-    path = hub.fetch(name, config["hf_hub_id"], ["model.safetensors", "pytorch_model.bin"])
-    source = {"file": str(path), "custom_load": False}
-    model, spec = _create(spec, pretrained=True, pretrained_cfg_overlay=source)
-    return _assemble(model, spec, has_classifier=infer_imagenet_subset(config) is not None)
+    name, config = spec.architecture, describe(spec.architecture).config
+    if not (config["hf_hub_id"] or config["url"]):
+        others = [other for other in tagged_names(name) if describe(other).config["hf_hub_id"]]
+        raise FieldmarkError(
+            f"{name} has no pretrained weights to download. "
+            f"Choose {some(others, 3) or 'another backbone'}, or give a weights file: "
+            f"--backbone FILE --architecture {name}."
+        )
+    if config["hf_hub_id"] and not config["hf_hub_filename"]:
+        # timm would ask the hub even for a cached file.
+        path = hub.fetch(name, config["hf_hub_id"], ["model.safetensors", "pytorch_model.bin"])
+        source = {"file": str(path), "custom_load": False}
+        try:
+            model, spec = create(spec, pretrained=True, pretrained_cfg_overlay=source)
+        except SafetensorError as error:
+            raise FieldmarkError(
+                f"The cached weights of {name} are damaged. Delete {path.resolve()} and run again."
+            ) from error
+    else:
+        try:
+            model, spec = create(spec, pretrained=True)
+        except OSError as error:
+            raise hub.unavailable(name, config["hf_hub_id"] or config["url"], error) from error
+    # The two ResMLPs trained by DINO are listed with 1,000 classes, though DINO uses no labels.
+    is_supervised = _is_label_set(config["num_classes"]) and not name.endswith("dino")
+    return assemble(model, spec, has_classifier=is_supervised)
 
 
-def _from_file(spec: BackboneSpec, path: Path) -> Backbone:
-    weights = to_timm(read_weights(path))
-    head = weights.get(f"{config_of(spec.architecture)['classifier']}.weight")
-    model, spec = _create(spec, num_classes=0 if head is None else len(head))
-    fit(model, weights, path, spec.architecture)
-    return _assemble(model, spec, has_classifier=head is not None)
+def _from_file(path: Path, name: str, size: int | None) -> Backbone:
+    weights = read_weights(path)
+    if name not in DINOV2 and describe(name).origin is None:
+        if project := recognise(weights):
+            name = with_origin(project, name)
+        else:
+            _refuse_unmarked_conversion(path, name)
+    architecture = describe(name)
+    if architecture.origin:
+        weights = encoder_of(weights, architecture.origin)
+    weights = to_timm(weights)
 
-
-def _create(spec: BackboneSpec, **arguments: Any) -> tuple[Any, BackboneSpec]:
-    """The timm model, and the spec with its size rounded to whole tokens."""
-    variant = variant_of(spec.architecture)
-    settings = {**variant.arguments, **arguments}
-    if _is_resizable_vit(spec.architecture):
-        settings |= {"img_size": spec.size, "dynamic_img_size": True}
-    elif config_of(spec.architecture)["fixed_input_size"]:
-        settings["img_size"] = spec.size
-    model = timm.create_model(variant.timm_name, **settings)
-    token = _token_size(model)
-    if token and spec.size % token:
-        size = max(1, (spec.size + token // 2) // token) * token
-        return _create(BackboneSpec(spec.architecture, size), **arguments)
-    return model, spec
-
-
-def _assemble(model: Any, spec: BackboneSpec, has_classifier: bool = False) -> Backbone:
-    config = config_of(spec.architecture)
-    head = model.get_classifier() if has_classifier else None
-    model.reset_classifier(0)
-    model.eval()
-    token = _token_size(model)
-    size = spec.size
-    if type(model) is timm.models.ResNet:
-        size = 32
-    elif token and _is_resizable_vit(spec.architecture):
-        size = 2 * token
-    anatomy = probe(model, size)
-    inputs = Inputs(
-        size=spec.size,
-        mean=tuple(config["mean"]),
-        std=tuple(config["std"]),
-        interpolation=config["interpolation"],
-        crop=config["crop_pct"],
+    heads = architecture.config["classifier"]
+    head = weights.get(f"{heads[0] if isinstance(heads, tuple | list) else heads}.weight")
+    classes = len(head) if head is not None and head.ndim else 0
+    model, spec = create(spec_for(name, size), num_classes=classes)
+    fit(model, weights, path, name)
+    is_projection = not _is_label_set(classes) and any(
+        describe(other).config["num_classes"] == classes
+        for other in tagged_names(architecture.timm_name)
     )
-    return Backbone(
-        model,
-        anatomy,
-        spec,
-        inputs,
-        source_head=head if isinstance(head, nn.Linear) else None,
-        token_size=token,
-        any_size=_is_resizable_vit(spec.architecture) or not config["fixed_input_size"],
-    ).eval()
+    return assemble(model, spec, has_classifier=classes > 0 and not is_projection)
 
 
-def _own_size(architecture: str) -> int:
-    return config_of(architecture)["input_size"][-1]
+def _is_label_set(outputs: int) -> bool:
+    """In timm, other head widths (384 to 1,280) are image-text projections."""
+    return outputs == 1000 or outputs >= 10_000
 
 
-def _check_size(size: object) -> None:
-    if not isinstance(size, int) or not SMALLEST <= size <= LARGEST:
-        raise FieldmarkError(f"The size must be from {SMALLEST} to {LARGEST} pixels, not {size!r}.")
-
-
-def _is_resizable_vit(architecture: str) -> bool:
-    constructor = timm.model_entrypoint(variant_of(architecture).timm_name)
-    return constructor.__module__.rpartition(".")[2] in _RESIZABLE_VITS
-
-
-def _token_size(model: Any) -> int | None:
-    """The patch side of a model that keeps one grid of tokens throughout."""
-    embedding = getattr(model, "patch_embed", None)
-    if hasattr(model, "num_prefix_tokens") and hasattr(embedding, "feat_ratio"):
-        return model.patch_embed.feat_ratio()
-    return None
+def _refuse_unmarked_conversion(path: Path, name: str) -> None:
+    for project, origin in ORIGINS.items():
+        if path.name == origin.converted_as:
+            raise FieldmarkError(
+                f"{path} has the name of converted {project} weights, which would fit {name} but "
+                f"give wrong features. Use --architecture {with_origin(project, name)}, "
+                "or rename the file if it is something else."
+            )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class BackboneSpec:
     """All that is needed to rebuild an architecture."""
 
-    architecture: str  # a registered timm name, or one of `names.VARIANTS`
+    architecture: str  # as `names.canonical_architecture` gives it
     size: int
 
 
