@@ -35,6 +35,7 @@ def test_attention_starts_as_the_identity_and_matches_the_full_map(make, slow):
 
 @pytest.mark.parametrize("merge", ["concat", "sum"])
 def test_the_neck_starts_by_keeping_the_pooled_features_geometry(merge):
+    torch.manual_seed(0)
     features = torch.randn(3, 8, 2, 2)
     mean, deviation = FrontDoor(8, 12, 20, merge).distribution(features)
     pooled = features.mean((2, 3))
@@ -52,7 +53,23 @@ def test_the_config_rebuilds_the_neck(changes):
     assert torch.equal(rebuilt(features), neck.distribution(features)[0])
 
 
+@pytest.mark.parametrize("merge", ["concat", "sum"])
+def test_a_short_run_learns_at_a_linear_heads_high_rate(merge):
+    torch.manual_seed(0)
+    labels = torch.arange(80) % 10
+    features = 2 * (torch.randn(10, 128)[labels] / 2 + torch.randn(80, 128)).relu()[..., None, None]
+    model = nn.Sequential(FrontDoor(128, 128, 256, merge, False, False), nn.Linear(128, 10))
+    optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, nesterov=True)
+    for _ in range(60):
+        rows = torch.randint(80, (16,))
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(model(features[rows]), labels[rows]).backward()
+        optimiser.step()
+    assert (model(features).argmax(1) == labels).float().mean() > 0.9
+
+
 def test_the_kl_matches_torch_distributions():
+    torch.manual_seed(0)
     inputs = (torch.randn(3, 5).requires_grad_(), (torch.rand(3, 5) + 0.1).requires_grad_())
     losses = bottleneck_kl(*inputs), kl_divergence(Normal(*inputs), Normal(0, 1)).sum(1).mean()
     assert_close(*losses)

@@ -8,6 +8,10 @@ from torch.nn.functional import pad, scaled_dot_product_attention, softplus
 
 from fieldmark.parts.precision import full_precision
 
+# The bottleneck's layers store their weights this many times too large and shrink their inputs to
+# match. They then move more slowly; otherwise SGD diverges at rates that suit a linear head.
+_DAMPING = 4
+
 
 class PositionAttention(nn.Module):
     """The spatial mean of X + gamma * V(X) softmax(Q(X)'K(X))', for X of shape (B, d, hw)."""
@@ -82,15 +86,15 @@ class FrontDoor(nn.Module):
         by_position = cells.mean(2) if self.position is None else self.position(cells)
         by_channel = cells.mean(2) if self.channel is None else self.channel(cells)
         if self.hidden is None:
-            return by_position + by_channel
-        return self.hidden(torch.cat([by_position, by_channel], 1)).relu()
+            return (by_position + by_channel) / (2 * _DAMPING)
+        return self.hidden(torch.cat([by_position, by_channel], 1) / _DAMPING).relu() / _DAMPING
 
     @torch.no_grad()
     def _start_as_projection(self) -> None:
         """Make the mean an orthogonal map of the pooled feature, so that short runs learn too."""
         dim, out = self.config["dim"], self.config["out"]
         if self.hidden is None:
-            self.mean.weight.copy_(_orthogonal(out, dim) / 2)
+            self.mean.weight.copy_(_orthogonal(out, dim))
         else:
             half = self.hidden.out_features // 2
             first, second = _orthogonal(half, dim).repeat(1, 2) / 2, _orthogonal(out, half)
@@ -126,4 +130,4 @@ def _mean_of_unlike_channels(cells: Tensor) -> Tensor:
 
 
 def _orthogonal(rows: int, columns: int) -> Tensor:
-    return nn.init.orthogonal_(torch.empty(rows, columns))
+    return nn.init.orthogonal_(torch.empty(rows, columns), gain=_DAMPING)
