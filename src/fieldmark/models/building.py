@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+from warnings import catch_warnings
 
 import timm
 from timm.layers import Conv2dSame
@@ -39,7 +40,8 @@ def create(spec: BackboneSpec, **arguments: Any) -> tuple[Any, BackboneSpec]:
         settings |= {"img_size": spec.size, "dynamic_img_size": True}
     elif architecture.config["fixed_input_size"]:
         settings["img_size"] = (spec.size, spec.size)
-    with _blaming_size(spec, when="img_size" in settings):
+    # timm's resizing of Swin's tables sets off warnings about torch's internals.
+    with _blaming_size(spec, when="img_size" in settings), catch_warnings(action="ignore"):
         model = timm.create_model(architecture.timm_name, **settings)
     token = _token_size(model)
     if token and spec.size % token:
@@ -116,8 +118,10 @@ def _pad_same(model: nn.Module) -> None:
         if type(layer) is nn.MaxPool2d:
             model.set_submodule(name, MaxPool2dSame(layer.kernel_size, layer.stride))
         elif type(layer) is nn.Conv2d and layer.stride != (1, 1) and layer.padding != (0, 0):
-            shape: Any = (layer.in_channels, layer.out_channels, layer.kernel_size, layer.stride)
-            padded = Conv2dSame(*shape, groups=layer.groups)
+            old: Any = layer
+            padded = Conv2dSame(
+                old.in_channels, old.out_channels, old.kernel_size, old.stride, groups=old.groups
+            )
             padded.weight, padded.bias = layer.weight, layer.bias
             model.set_submodule(name, padded)
 

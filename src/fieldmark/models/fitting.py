@@ -4,6 +4,7 @@ from inspect import getmodule
 from math import isqrt
 from pathlib import Path
 from typing import Any
+from warnings import catch_warnings
 
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor
@@ -48,7 +49,8 @@ def _converted_by_timm(weights: Weights, model: Any) -> Weights:
     if convert is None or hasattr(model, "num_prefix_tokens"):
         return weights
     try:
-        return convert(dict(weights), model)
+        with catch_warnings(action="ignore"):
+            return convert(dict(weights), model)
     except Exception:  # it assumes a file of its own family; the caller lists what does not fit
         return weights
 
