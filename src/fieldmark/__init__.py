@@ -1,1 +1,73 @@
-"""fieldmark."""
+"""Accurate classifiers for look-alike classes from a few labelled photos.
+
+The names in `__all__` are the public API. Each is imported on first use, since torch takes seconds.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fieldmark.algorithms.base import Batch, Method, Task
+    from fieldmark.algorithms.registry import methods
+    from fieldmark.errors import FieldmarkError
+    from fieldmark.inference.model import Model, load, predict
+    from fieldmark.inference.predictions import Failure, Prediction
+    from fieldmark.inference.scoring import evaluate
+    from fieldmark.models.net import Net
+    from fieldmark.options import option
+    from fieldmark.parts.patch_matcher import PatchMatcher
+    from fieldmark.parts.prototypes import PrototypeBank, protoreg_loss
+    from fieldmark.runs.folder import Run
+    from fieldmark.training.api import train
+    from fieldmark.training.demo import demo
+
+__all__ = [
+    "Batch",
+    "Failure",
+    "FieldmarkError",
+    "Method",
+    "Model",
+    "Net",
+    "PatchMatcher",
+    "Prediction",
+    "PrototypeBank",
+    "Run",
+    "Task",
+    "demo",
+    "evaluate",
+    "load",
+    "methods",
+    "option",
+    "predict",
+    "protoreg_loss",
+    "train",
+]
+
+_HOMES = {
+    "algorithms.base": ("Batch", "Method", "Task"),
+    "algorithms.registry": ("methods",),
+    "errors": ("FieldmarkError",),
+    "inference.model": ("Model", "load", "predict"),
+    "inference.predictions": ("Failure", "Prediction"),
+    "inference.scoring": ("evaluate",),
+    "models.net": ("Net",),
+    "options": ("option",),
+    "parts.patch_matcher": ("PatchMatcher",),
+    "parts.prototypes": ("PrototypeBank", "protoreg_loss"),
+    "runs.folder": ("Run",),
+    "training.api": ("train",),
+    "training.demo": ("demo",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,107 @@
+"""From a method's name to its class: ours, an installed package's, or one in the user's file."""
+
+import hashlib
+import importlib.util
+import pkgutil
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from fieldmark import options
+from fieldmark.algorithms.base import Method
+from fieldmark.errors import FieldmarkError, suggest
+
+ENTRY_POINT_GROUP = "fieldmark.methods"
+
+BUILT_IN = {
+    "ce": "CE",
+    "scratch": "Scratch",
+    "probe": "Probe",
+    "lp-ft": "LPFT",
+    "protoreg": "ProtoReg",
+    "protoreg-lp": "ProtoRegLP",
+    "concept-tuning": "ConceptTuning",
+    "concept-tuning-rare": "ConceptTuningRare",
+    "l2-sp": "L2SP",
+    "delta": "Delta",
+    "bss": "BSS",
+    "stochnorm": "StochNorm",
+    "co-tuning": "CoTuning",
+    "regsl": "RegSL",
+    "bi-tuning": "BiTuning",
+    "core-tuning": "CoreTuning",
+    "robust-ft": "RobustFT",
+    "dr-tune": "DRTune",
+}
+
+
+def methods(*only: str | type[Method]) -> list[dict[str, Any]]:
+    """The name, summary, options, search space and needs of these methods, or of all."""
+    found = [find_method(method) for method in only or _locations()]
+    return [
+        {
+            "name": name,
+            "summary": (kind.__doc__ or "").strip().partition("\n")[0],
+            "options": options.describe(kind.Options),
+            "space": {key: list(values) for key, values in kind.space.items()},
+            "needs": list(kind.needs),
+        }
+        for name, kind in found
+    ]
+
+
+def find_method(method: str | type[Method]) -> tuple[str, type[Method]]:
+    """The name to record, and the class, for NAME, FILE.py:Class, module:Class or a class."""
+    if isinstance(method, type):
+        name, kind = f"{method.__module__}:{method.__qualname__}", method
+    elif ":" in method:
+        source, _, attribute = method.rpartition(":")
+        name = f"{Path(source).resolve()}:{attribute}" if source.endswith(".py") else method
+        kind = _load(name)
+    else:
+        name, locations = method.strip().lower().replace("_", "-"), _locations()
+        if name not in locations:
+            raise FieldmarkError(
+                f"Unknown method '{method}'.{suggest(name, locations)} `fieldmark methods` lists "
+                "them; give your own as FILE.py:ClassName."
+            )
+        kind = _load(locations[name])
+    if not (isinstance(kind, type) and issubclass(kind, Method)):
+        raise FieldmarkError(f"{name} is not a method: it must be a subclass of fieldmark.Method.")
+    return name, kind
+
+
+def _locations() -> dict[str, str]:
+    locations = {
+        name: f"fieldmark.algorithms.{name.replace('-', '_')}:{class_name}"
+        for name, class_name in BUILT_IN.items()
+    }
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        locations.setdefault(entry.name.lower().replace("_", "-"), entry.value)
+    return locations
+
+
+def _load(location: str) -> Any:
+    source, _, attribute = location.rpartition(":")
+    try:
+        module = _import_file(Path(source)) if source.endswith(".py") else source
+        return pkgutil.resolve_name(f"{module}:{attribute}")
+    except (ImportError, AttributeError, OSError, SyntaxError, ValueError) as error:
+        raise FieldmarkError(f"Cannot load the method {location}: {error}.") from error
+
+
+def _import_file(path: Path) -> str:
+    """Import a file under a name of its own, anew if it has changed; return that name."""
+    name = f"fieldmark_method_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        assert spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)  # dataclasses look it up there
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return name

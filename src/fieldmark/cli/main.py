@@ -1,0 +1,53 @@
+"""The `fieldmark` command."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+import fieldmark
+from fieldmark.cli import listing, predicting, training
+from fieldmark.errors import FieldmarkError
+
+app = typer.Typer(
+    help="Accurate classifiers for look-alike classes from a few labelled photos.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # plain help is several times quicker to load
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    training.train,
+    predicting.predict,
+    predicting.evaluate,
+    listing.methods,
+    training.demo,
+):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"fieldmark {fieldmark.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # any class or file name can be printed
+    try:
+        app(prog_name="fieldmark")
+    except FieldmarkError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,89 @@
+"""`predict` and `evaluate`."""
+
+import json
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import fieldmark
+from fieldmark.cli.common import AsJson, Device, Quiet, describe_scores
+from fieldmark.errors import FieldmarkError
+
+if TYPE_CHECKING:
+    from fieldmark.inference.predictions import Prediction
+
+ModelPath = Annotated[Path, Argument(help="A run folder or its model.safetensors.")]
+
+
+def predict(
+    model: ModelPath,
+    paths: Annotated[list[Path], Argument(help="Photos, and folders of them.")],
+    top: Annotated[int, Option(min=1, help="Classes listed for each photo in JSON.")] = 5,
+    csv: Annotated[Path | None, Option(help="Also write this spreadsheet file.")] = None,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Label photos. One that cannot be read is reported, and the rest are still labelled."""
+    from fieldmark import progress
+    from fieldmark.inference.spreadsheet import spreadsheet
+
+    loaded = fieldmark.load(model, device=device or "auto")
+    failures = 0
+    with ExitStack() as stack:
+        write_row = stack.enter_context(spreadsheet(csv)) if csv else None
+        # On a terminal the lines themselves show the progress.
+        stack.enter_context(progress.quietly(sys.stdout.isatty()))
+        advance = stack.enter_context(progress.bar("Labelling", lambda: _count(paths)))
+        for result in loaded.stream(paths, top=top):
+            failures += isinstance(result, fieldmark.Failure)
+            if write_row:
+                write_row(result)
+            if as_json:
+                print(json.dumps(result.to_dict()))
+            elif isinstance(result, fieldmark.Failure):
+                print(result.error, file=sys.stderr)
+            else:
+                print(_line(result))
+            advance(1)
+    if failures:
+        raise FieldmarkError(
+            f"{failures:,} of the paths could not be read; any others are labelled."
+        )
+
+
+def evaluate(
+    model: ModelPath,
+    data: Annotated[Path, Argument(help="Labelled photos, in any layout that train reads.")],
+    image_column: Annotated[str | None, Option(help="A table's column of photos.")] = None,
+    label_column: Annotated[str | None, Option(help="A table's column of labels.")] = None,
+    device: Device = None,
+    quiet: Quiet = False,
+    as_json: AsJson = False,
+) -> None:
+    """Score a model on DATA's test split, or on all of it where it has no splits."""
+    loaded = fieldmark.load(model, device=device or "auto")
+    scores = fieldmark.evaluate(
+        loaded, data, image_column=image_column, label_column=label_column, quiet=quiet
+    )
+    print(json.dumps(scores) if as_json else describe_scores(scores, scores["count"]))
+
+
+def _count(paths: list[Path]) -> int | None:
+    from fieldmark.data.files import find_photos
+
+    try:
+        return sum(1 for _ in find_photos(paths))
+    except FieldmarkError:
+        return None  # labelling reports it
+
+
+def _line(prediction: "Prediction") -> str:
+    columns = [str(prediction.path), prediction.label, f"{prediction.confidence:.1%}"]
+    if prediction.unknown:
+        columns.append("unsure: may be none of the classes")
+    elif len(prediction.candidates) > 1:
+        columns.append(f"or {', '.join(prediction.candidates[1:4])}")
+    return "\t".join(columns)

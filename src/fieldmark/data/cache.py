@@ -1,0 +1,72 @@
+"""A bounded store of arrays for one run: in memory first, then in a temporary file."""
+
+import shutil
+import tempfile
+import threading
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+DISK_TIMES_MEMORY = 16
+
+
+class _Spilled(NamedTuple):
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class ArrayCache:
+    """Keeps what fits and never evicts: in shuffled epochs no policy would hit more often.
+
+    It lives and dies with the run, so no entry can outlive a photo or a backbone.
+    """
+
+    def __init__(self, memory_bytes: int) -> None:
+        self._memory_left = memory_bytes
+        free = shutil.disk_usage(tempfile.gettempdir()).free
+        self._disk_limit = min(DISK_TIMES_MEMORY * memory_bytes, free // 2)
+        self._disk_used = 0
+        self._entries: dict[Hashable, NDArray[Any] | _Spilled] = {}
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (see close)
+        self._lock = threading.Lock()
+
+    def put(self, key: Hashable, array: NDArray[Any]) -> bool:
+        """Store a copy; False if there is no room."""
+        with self._lock:
+            if key in self._entries:
+                return True
+            if array.nbytes <= self._memory_left:
+                self._memory_left -= array.nbytes
+                self._entries[key] = array.copy()
+                return True
+            return self._disk_used + array.nbytes <= self._disk_limit and self._spill(key, array)
+
+    def get(self, key: Hashable) -> NDArray[Any] | None:
+        entry = self._entries.get(key)
+        if not isinstance(entry, _Spilled):
+            return entry
+        array = np.empty(entry.shape, entry.dtype)
+        with self._lock:
+            self._file.seek(entry.offset)
+            self._file.readinto(array.data)
+        return array
+
+    def close(self) -> None:
+        self._entries.clear()
+        self._file.close()
+
+    def _spill(self, key: Hashable, array: NDArray[Any]) -> bool:
+        self._file.seek(self._disk_used)
+        try:
+            written = self._file.write(array.tobytes())
+        except OSError:
+            written = 0
+        if written != array.nbytes:  # the disk has filled up since the start
+            self._disk_limit = 0
+            return False
+        self._entries[key] = _Spilled(self._disk_used, array.shape, array.dtype)
+        self._disk_used += array.nbytes
+        return True

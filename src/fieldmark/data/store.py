@@ -1,0 +1,45 @@
+"""A data set's photos, decoded once at reduced size."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fieldmark import progress
+from fieldmark.data.cache import ArrayCache
+from fieldmark.data.photos import UnreadablePhoto, decode
+from fieldmark.data.threads import ahead
+
+
+class PhotoStore:
+    def __init__(self, root: Path, short_side: int, cache: ArrayCache) -> None:
+        self.root = root
+        self.short_side = short_side
+        self.cache = cache
+
+    def get(self, path: str) -> Image.Image:
+        pixels = self.cache.get(path)
+        if pixels is not None:
+            return Image.fromarray(pixels)
+        photo = decode(self.root / path, self.short_side)
+        self.cache.put(path, np.asarray(photo))
+        return photo
+
+    def unreadable(self, paths: Sequence[str], *, keep: bool) -> dict[str, str]:
+        """Decode these photos, into the cache if `keep`; return the reason for each that fails."""
+
+        def failure(path: str) -> str | None:
+            try:
+                self.get(path) if keep else decode(self.root / path, self.short_side)
+            except UnreadablePhoto as error:
+                return error.reason
+            return None
+
+        reasons = {}
+        with progress.bar("Reading photos", len(paths)) as advance:
+            for path, reason in zip(paths, ahead(failure, paths, depth=4), strict=True):
+                if reason is not None:
+                    reasons[path] = reason
+                advance(1)
+        return reasons

@@ -1,0 +1,84 @@
+"""From a decoded photo to a model's input: the evaluation view and the random training views."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+Pixels = NDArray[np.uint8]  # (H, W, 3)
+Box = tuple[float, float, float, float]  # left, top, right, bottom
+
+_STRETCH = math.log(4 / 3)  # a random crop's aspect varies by this much either way
+_CROP_TRIES = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessing:
+    """All that prediction must repeat of training. It is stored in the model file."""
+
+    size: int
+    decode_side: int  # photos are decoded with their short side at most this long
+    resize: Literal["squash", "short-side"]
+    eval_crop: float  # the centre's share of each side
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"]
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+
+    def view(self, photo: Image.Image) -> Pixels:
+        """The evaluation view."""
+        width, height = photo.size if self.resize == "squash" else (min(photo.size),) * 2
+        left = (photo.width - width * self.eval_crop) / 2
+        top = (photo.height - height * self.eval_crop) / 2
+        return self.cut(photo, (left, top, photo.width - left, photo.height - top))
+
+    def cut(self, photo: Image.Image, box: Box) -> Pixels:
+        resampling = Image.Resampling[self.interpolation.upper()]
+        return np.asarray(photo.resize((self.size, self.size), resampling, box))
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """uint8 (B, H, W, 3) -> float (B, 3, H, W), which is then channels-last with no copy."""
+        scale, shift = _affine(self.mean, self.std, pixels.device)
+        return pixels.float().mul_(scale).add_(shift).permute(0, 3, 1, 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Augmentation:
+    """A random resized crop and a mirror flip."""
+
+    crop_area: float  # the smallest share of the photo
+    crop_shape: Literal["photo", "square"]  # the aspect that crops vary around
+    flip: bool
+
+    def view(self, photo: Image.Image, inputs: Preprocessing, rng: np.random.Generator) -> Pixels:
+        if self.crop_area < 1:
+            pixels = inputs.cut(photo, self.box(*photo.size, rng))
+        else:
+            pixels = inputs.view(photo)
+        return pixels[:, ::-1] if self.flip and rng.random() < 0.5 else pixels
+
+    def box(self, width: int, height: int, rng: np.random.Generator) -> Box:
+        # Not torchvision's sampler: that draws from the global generator, which threads share.
+        base = 1.0 if self.crop_shape == "photo" else height / width
+        for _ in range(_CROP_TRIES):
+            area = rng.uniform(self.crop_area, 1)
+            aspect = base * math.exp(rng.uniform(-_STRETCH, _STRETCH))
+            wide, high = math.sqrt(area * aspect), math.sqrt(area / aspect)  # shares of the sides
+            if wide <= 1 and high <= 1:
+                left, top = rng.uniform(0, 1 - wide), rng.uniform(0, 1 - high)
+                return left * width, top * height, (left + wide) * width, (top + high) * height
+        return 0, 0, width, height
+
+
+@cache
+def _affine(
+    mean: tuple[float, ...], std: tuple[float, ...], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    with torch.inference_mode(False):  # training may reuse what prediction cached
+        centre, spread = torch.tensor([mean, std], device=device)
+        return 1 / (255 * spread), -centre / spread

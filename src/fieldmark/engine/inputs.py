@@ -1,0 +1,119 @@
+"""A split's photos as tensors: cut from the pixels, or read from the frozen blocks' cache."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fieldmark import progress
+from fieldmark.data.store import PhotoStore
+from fieldmark.data.threads import ahead, chunks
+from fieldmark.data.views import Augmentation, Pixels, Preprocessing
+from fieldmark.engine.worker import Worker
+from fieldmark.models.devices import inference_batch
+
+
+class View(NamedTuple):
+    photo: int
+    lap: int | None = None  # None: the evaluation view
+    number: int = 0  # among a method's views of one photo
+    crop_area: float | None = None
+
+
+class Inputs(Protocol):
+    def load(self, requests: Iterable[Sequence[View]]) -> Iterator[Tensor]:
+        """One tensor on the device for each request, with a row for each view."""
+
+
+class PixelInputs:
+    def __init__(
+        self,
+        store: PhotoStore,
+        paths: Sequence[str],
+        preprocessing: Preprocessing,
+        augmentation: Augmentation,
+        seed: int,
+        worker: Worker,
+    ) -> None:
+        self.store = store
+        self.paths = paths
+        self.preprocessing = preprocessing
+        self.augmentation = augmentation
+        self.seed = seed
+        self.worker = worker
+
+    def load(self, requests: Iterable[Sequence[View]]) -> Iterator[Tensor]:
+        for pixels in ahead(self._stack, requests):
+            yield self.preprocessing.normalise(pixels.to(self.worker.device, non_blocking=True))
+
+    def _stack(self, views: Sequence[View]) -> Tensor:
+        pixels = torch.from_numpy(np.stack([self._cut(view) for view in views]))
+        if self.worker.device.type != "cuda":
+            return pixels
+        with torch.cuda.device(self.worker.device):  # a new thread starts on the first GPU
+            return pixels.pin_memory()
+
+    def _cut(self, view: View) -> Pixels:
+        photo = self.store.get(self.paths[view.photo])
+        if view.lap is None:
+            return self.preprocessing.view(photo)
+        augmentation = self.augmentation
+        if view.crop_area is not None:
+            augmentation = replace(augmentation, crop_area=view.crop_area)
+        # The 1 keeps this stream apart from the order's: trailing zeros do not change a seed.
+        rng = np.random.default_rng([self.seed, view.lap, view.photo, view.number, 1])
+        return augmentation.view(photo, self.preprocessing, rng)
+
+
+class PrefixInputs:
+    """The frozen blocks' output for a few views of each photo; the first is the evaluation view."""
+
+    def __init__(self, pixels: PixelInputs, prefix: nn.Module, views: int) -> None:
+        self.pixels = pixels
+        self.prefix = prefix
+        self.views = views
+        self.cache = pixels.store.cache
+        self.worker = pixels.worker
+
+    def fill(self, description: str) -> None:
+        """Encode ahead in fixed chunks: a resumed run then reads the same bits as an unbroken."""
+        photos = range(len(self.pixels.paths))
+        views = [View(photo, lap or None) for lap in range(self.views) for photo in photos]
+        requests = list(chunks(views, inference_batch(self.worker.device)))
+        with progress.bar(description, len(views)) as advance:
+            for request, images in zip(requests, self.pixels.load(requests), strict=True):
+                rows = self._encode(images).cpu().numpy()
+                if not all(map(self.cache.put, map(self._key, request), rows)):
+                    progress.say("The cache is full; raise cache_mb to speed up the epochs.")
+                    return
+                advance(len(request))
+
+    def load(self, requests: Iterable[Sequence[View]]) -> Iterator[Tensor]:
+        for request in requests:
+            views = [self._nearest(view) for view in request]
+            rows = [self.cache.get(self._key(view)) for view in views]
+            absent = [view for view, row in zip(views, rows, strict=True) if row is None]
+            if absent:
+                (images,) = self.pixels.load([absent])
+                encoded = iter(self._encode(images).cpu().numpy())
+                rows = [next(encoded) if row is None else row for row in rows]
+            stacked = torch.from_numpy(np.array(rows))
+            yield stacked.to(self.worker.device, non_blocking=True).float()
+
+    def _nearest(self, view: View) -> View:
+        if view.lap is None:
+            return view
+        return View(view.photo, (view.lap + view.photo + view.number) % self.views or None)
+
+    def _key(self, view: View) -> tuple[object, int, int | None]:
+        return self, view.photo, view.lap
+
+    @torch.no_grad()
+    def _encode(self, images: Tensor) -> Tensor:
+        with self.worker.autocast():
+            output = self.prefix(images).float()
+        narrow = output.half()  # maps and tokens are large; pooled features are not
+        return narrow if output.ndim > 2 and narrow.isfinite().all() else output

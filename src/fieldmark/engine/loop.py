@@ -1,0 +1,193 @@
+"""The training loop: epochs, validation, the best epoch, and resuming."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from fieldmark import progress
+from fieldmark.algorithms.base import Method
+from fieldmark.data.threads import chunks
+from fieldmark.engine.feed import Feed
+from fieldmark.engine.optimiser import Optimisation
+from fieldmark.engine.order import Order
+from fieldmark.engine.stepper import Stepper
+from fieldmark.engine.worker import Worker
+from fieldmark.errors import FieldmarkError
+from fieldmark.parts.ranks import total
+
+
+class Checkpoints(Protocol):
+    def load(self, stage: str) -> dict[str, Any] | None: ...
+
+    def save(self, stage: str, state: dict[str, Any]) -> None: ...
+
+
+@dataclass
+class Outcome:
+    """What a stage has come to so far."""
+
+    history: list[dict[str, Any]] = field(default_factory=list)
+    epochs: int = 0
+    kept_epoch: int = 0  # from 1; 0 for a method that takes no steps
+    kept_top1: float = -1.0
+    kept_weights: dict[str, Tensor] | None = None  # None: the present ones
+    val_logits: Tensor | None = None  # of the kept epoch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loop:
+    worker: Worker
+    settings: Optimisation
+    order: Order
+    train: Feed
+    val: Feed
+    checkpoints: Checkpoints
+
+    def fit(self, method: Method, stage: str = "tuning") -> Outcome:
+        """Train from the last checkpoint, and leave the kept epoch's weights in `method.net`."""
+        method.to(self.worker.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        prelude = method.prelude()
+        earlier = [] if prelude is None else self.fit(prelude, f"pre-{stage}").history
+
+        method.eval()
+        saved = self.checkpoints.load(stage)
+        if saved is None:
+            seed_torch(self.order.seed)
+            method.setup()
+        else:
+            method.load_state_dict(saved["method"])
+        stepper = Stepper(method, self.settings, self.worker)
+        outcome = Outcome(history=earlier) if saved is None else Outcome(**saved["outcome"])
+        if saved is not None:
+            stepper.optimiser.load_state_dict(saved.pop("optimiser"))
+            if not self._is_over(method, outcome):
+                progress.say(f"Resuming {stage} after epoch {outcome.epochs}.")
+        elif method.epochs == 0:
+            self._close_epoch(stepper, stage, outcome, {})
+        del saved
+
+        steps = self.order.steps
+        with progress.bar(stage.title(), method.epochs * steps, outcome.epochs * steps) as advance:
+            while not self._is_over(method, outcome):
+                record = self._train_epoch(stepper, outcome.epochs, advance)
+                outcome.epochs += 1
+                self._close_epoch(stepper, stage, outcome, record)
+        if outcome.kept_weights is not None:
+            method.net.load_state_dict(outcome.kept_weights)
+        return outcome
+
+    def _is_over(self, method: Method, outcome: Outcome) -> bool:
+        stale = outcome.epochs - outcome.kept_epoch
+        return outcome.epochs >= method.epochs or stale >= (method.patience or np.inf)
+
+    def _train_epoch(
+        self, stepper: Stepper, epoch: int, advance: Callable[[int], None]
+    ) -> dict[str, Any]:
+        method, worker, steps = stepper.method, self.worker, self.order.steps
+        started = time.perf_counter()
+        seed_torch(self.order.seed, epoch + 1, worker.rank)
+        method.before_epoch(epoch)
+        method.train().hits.zero_()
+        shares = [
+            share
+            for batch in self.order.epoch(epoch)
+            for share in batch[worker.rank :: worker.ranks]
+        ]
+        batches = self.train.augmented(shares, method.views)
+        sums: dict[str, Tensor] = {}
+        for step, parts in enumerate(chunks(batches, len(shares) // steps), start=epoch * steps):
+            factor = self.settings.rate_factor(step, method.epochs * steps)
+            try:
+                terms = stepper.step(parts, factor)
+            except torch.linalg.LinAlgError:  # decompositions refuse NaN before the loss shows it
+                raise self._diverged(epoch + 1, "a feature") from None
+            for name, term in terms.items():
+                sums[name] = sums.get(name, 0) + term
+            advance(1)
+        method.eval()
+        with torch.no_grad():
+            method.after_epoch()
+
+        losses = {name: total(sum_).item() / steps / worker.ranks for name, sum_ in sums.items()}
+        for name, loss in losses.items():
+            if not np.isfinite(loss):
+                raise self._diverged(epoch + 1, f"the loss term '{name}'")
+        right, seen = total(method.hits).tolist()
+        method.hits.zero_()
+        return {
+            "loss": losses,
+            "train_top1": right / seen if seen else None,
+            "lr": self.settings.lr * factor,
+            "seconds": time.perf_counter() - started,
+        }
+
+    def _close_epoch(
+        self, stepper: Stepper, stage: str, outcome: Outcome, record: dict[str, Any]
+    ) -> None:
+        """Validate, keep the epoch if it is the best, and write the checkpoint."""
+        method = stepper.method
+        weights = method.net.state_dict()
+        if not torch.stack([tensor.isfinite().all() for tensor in weights.values()]).all():
+            raise self._diverged(outcome.epochs, "a weight")
+        logits, scores = self._validate(method) if len(self.val) else (None, {})
+        if logits is not None and not logits.isfinite().all():
+            raise self._diverged(outcome.epochs, "an output")
+        is_selecting = bool(scores) and self.settings.select == "best"
+        if not is_selecting or scores["val_top1"] > outcome.kept_top1:
+            outcome.kept_epoch, outcome.val_logits = outcome.epochs, logits
+            if is_selecting:
+                outcome.kept_top1 = scores["val_top1"]
+                outcome.kept_weights = {k: v.to("cpu", copy=True) for k, v in weights.items()}
+        outcome.history.append({"stage": stage, "epoch": outcome.epochs, **record, **scores})
+        state = {
+            "method": method.state_dict(),
+            "optimiser": stepper.optimiser.state_dict(),
+            "outcome": vars(outcome),
+        }
+        self.worker.on_main(lambda: self.checkpoints.save(stage, state))
+        progress.say(_describe(outcome.history[-1], method.epochs))
+
+    def _validate(self, method: Method) -> tuple[Tensor, dict[str, float]]:
+        names: list[str] = []
+
+        def every_head(images: Tensor) -> Tensor:
+            heads = method.validation_logits(images)
+            names[:] = heads
+            return torch.stack([*heads.values()], dim=1)  # (B, heads, C)
+
+        stacked, labels = self.val.encode(every_head).cpu(), self.val.labels.cpu()
+        heads = dict(zip(names, stacked.unbind(1), strict=True))
+        scores = {"val_loss": cross_entropy(heads["net"], labels).item()}
+        for name, logits in heads.items():
+            key = "val_top1" if name == "net" else f"val_top1_{name}"
+            scores[key] = (logits.argmax(1) == labels).sum().item() / len(labels)
+        return heads["net"].contiguous(), scores
+
+    def _diverged(self, epoch: int, what: str) -> FieldmarkError:
+        return FieldmarkError(
+            f"Training diverged in epoch {epoch}: {what} became NaN or infinite. Lower the rates "
+            f"(--set lr={self.settings.lr / 10:g} --set head_lr={self.settings.head_lr / 10:g}) "
+            "or the method's weights. Nothing of that epoch was saved."
+        )
+
+
+def seed_torch(*numbers: int) -> None:
+    torch.manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
+
+
+def _describe(record: dict[str, Any], epochs: int) -> str:
+    parts = [record["stage"].capitalize()]
+    if "loss" in record:
+        parts[0] += f" epoch {record['epoch']}/{epochs}"
+        parts += [f"{name} {loss:.3f}" for name, loss in record["loss"].items()]
+    if "val_top1" in record:
+        parts.append(f"validation {record['val_top1']:.1%}")
+    if "seconds" in record and record["epoch"] < epochs:
+        parts.append(f"{progress.duration(record['seconds'] * (epochs - record['epoch']))} left")
+    return "  ".join(parts)

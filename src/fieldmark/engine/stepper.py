@@ -1,0 +1,55 @@
+"""One optimiser step of a method."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fieldmark.algorithms.base import Batch, Method
+from fieldmark.engine.optimiser import Optimisation, build_optimiser
+from fieldmark.engine.worker import Worker
+from fieldmark.parts.ranks import total
+
+
+class Stepper:
+    def __init__(self, method: Method, settings: Optimisation, worker: Worker) -> None:
+        self.method = method
+        self.worker = worker
+        self.optimiser = build_optimiser(method, settings)
+        self.module = worker.fabric.setup_module(method, move_to_device=False)
+
+    def step(self, batches: Sequence[Batch], rate_factor: float) -> dict[str, Tensor]:
+        """Learn from this rank's shares of one batch; return each term's mean, on the device."""
+        fabric = self.worker.fabric
+        means: dict[str, Tensor] = {}
+        for batch in batches:
+            is_early = self.worker.ranks > 1 and batch is not batches[-1]
+            with fabric.no_backward_sync(self.module) if is_early else nullcontext():
+                with self.worker.autocast():
+                    terms = self.module(batch)
+                fabric.backward(torch.stack([*terms.values()]).sum() / len(batches))
+            for name, term in terms.items():
+                means[name] = means.get(name, 0) + term.detach() / len(batches)
+        for group in self.optimiser.param_groups:
+            group["lr"] = group["full_lr"] * rate_factor
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        with torch.no_grad():
+            if self.worker.ranks > 1:
+                self._average_statistics()
+            self.method.after_step()
+        return means
+
+    def _average_statistics(self) -> None:
+        statistics = [
+            statistic
+            for norm in self.method.modules()
+            if isinstance(norm, _BatchNorm) and norm.training
+            for statistic in (norm.running_mean, norm.running_var)
+            if statistic is not None
+        ]
+        if statistics:
+            mean = total(torch.cat(statistics)) / self.worker.ranks
+            torch._foreach_copy_(statistics, mean.split([len(each) for each in statistics]))

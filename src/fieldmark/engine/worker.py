@@ -1,0 +1,139 @@
+"""One process's share of the hardware, through Lightning Fabric."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import torch
+from lightning_fabric import Fabric
+from lightning_fabric.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from lightning_fabric.strategies import DDPStrategy
+
+from fieldmark import progress
+from fieldmark.errors import FieldmarkError
+from fieldmark.models.devices import choose_device, has_bf16, keep_freed_memory
+from fieldmark.options import option
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """Settings that may change when a run is resumed."""
+
+    device: str = option("auto", "auto, cpu, mps, cuda or cuda:N")
+    devices: int = option(
+        1, "processes on this machine; torchrun and srun set it", at_least=1, at_most=64
+    )
+    precision: Literal["auto", "fp32", "bf16"] = option("auto", "auto: bf16 where it is native")
+    accumulate: int = option(1, "passes that share one batch, to save memory", at_least=1)
+    cache_mb: int = option(1024, "memory for decoded photos and frozen features", at_least=0)
+
+
+class Worker:
+    def __init__(self, fabric: Fabric, precision: str) -> None:
+        self.fabric = fabric
+        self.device = fabric.device
+        self.rank = fabric.global_rank
+        self.ranks = fabric.world_size
+        self.bf16 = has_bf16(self.device) if precision == "auto" else precision == "bf16"
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        # Not Fabric's precision plug-in, which would also round the inputs to 16 bits. No cache:
+        # a weight first cast in a pass without gradient would get none in the next pass.
+        return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on the first rank alone; every rank gets its result or its refusal."""
+        outcome = _attempt(action) if self.rank == 0 else None
+        shared: Any = self.fabric.broadcast(outcome)
+        if isinstance(shared, FieldmarkError):
+            raise shared
+        return shared
+
+
+def launch(hardware: Hardware, job: Callable[[Worker], T]) -> T:
+    """Run `job` on every rank. With several it must be picklable, and its result small."""
+    outcome = _fabric(hardware).launch(partial(_run, job=job, precision=hardware.precision))
+    if isinstance(outcome, FieldmarkError):
+        raise outcome
+    return outcome
+
+
+def _run(fabric: Fabric, job: Callable[[Worker], T], precision: str) -> T | FieldmarkError:
+    worker = Worker(fabric, precision)
+    with progress.quietly(worker.rank > 0), _tuned(worker.device):
+        return _attempt(partial(job, worker))
+
+
+def _attempt(action: Callable[[], T]) -> T | FieldmarkError:
+    """A refusal as a value, so that it can cross to another process without a traceback."""
+    try:
+        return action()
+    except FieldmarkError as error:
+        return error
+    except torch.OutOfMemoryError:
+        return FieldmarkError(
+            "The device ran out of memory. Run again with --accumulate 2 (or more), which resumes "
+            "with the same batch size, or lower --batch-size or --size."
+        )
+
+
+@contextmanager
+def _tuned(device: torch.device) -> Iterator[None]:
+    """Fast kernels for the length of a run; the caller's random state is given back after it."""
+    if device.type == "cpu":
+        keep_freed_memory()
+    benchmark = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = True
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        torch.backends.cudnn.benchmark = benchmark
+
+
+def _fabric(hardware: Hardware) -> Fabric:
+    device = choose_device(hardware.device)
+    cluster, nodes, devices = _cluster(hardware.devices)
+    if nodes * devices == 1:
+        one = 1 if device.index is None else [device.index]
+        return Fabric(accelerator=device.type, devices=one, plugins=[LightningEnvironment()])
+    present = torch.cuda.device_count() if device.type == "cuda" else 1
+    if device.type != "cpu" and (devices > present or device.index is not None):
+        raise FieldmarkError(
+            f"{devices} devices were asked for, but '{device}' offers "
+            f"{present if device.index is None else 1}. Lower --devices, or change --device."
+        )
+    strategy = DDPStrategy(
+        start_method="spawn" if isinstance(cluster, LightningEnvironment) else "popen",
+        find_unused_parameters=True,
+        broadcast_buffers=False,  # methods keep their own in step; queues are too large to send
+    )
+    return Fabric(
+        accelerator=device.type,
+        devices=devices,
+        num_nodes=nodes,
+        strategy=strategy,
+        plugins=[cluster],
+    )
+
+
+def _cluster(devices: int) -> tuple[ClusterEnvironment, int, int]:
+    """Who starts the processes, on how many nodes, and how many on each."""
+    if TorchElasticEnvironment.detect():
+        per_node = int(os.environ["LOCAL_WORLD_SIZE"])
+        return TorchElasticEnvironment(), int(os.environ["WORLD_SIZE"]) // per_node, per_node
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))  # srun sets it; sbatch alone does not
+    if tasks > 1:
+        nodes = int(os.environ["SLURM_STEP_NUM_NODES"])
+        return SLURMEnvironment(auto_requeue=False), nodes, tasks // nodes
+    return LightningEnvironment(), 1, devices

@@ -1,0 +1,109 @@
+"""model.safetensors: the weights, and in its header all else that prediction needs."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from fieldmark.data.views import Preprocessing
+from fieldmark.errors import FieldmarkError
+from fieldmark.evaluation.calibration import Calibration
+from fieldmark.models.loading import BackboneSpec, build_backbone
+from fieldmark.models.net import Net
+from fieldmark.options import fill
+from fieldmark.parts.front_door import FrontDoor
+from fieldmark.runs.files import check_format, write_bytes
+from fieldmark.runs.folder import IDENTITY, MODEL
+
+FORMAT = 1
+_HEADER_KEY = "fieldmark"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    net: Net
+    classes: tuple[str, ...]
+    preprocessing: Preprocessing
+    calibration: Calibration
+    method: str  # for the reader only: loading never imports it
+
+
+def write_model(path: Path, contents: Contents) -> None:
+    net = contents.net
+    header = {
+        "format": FORMAT,
+        "method": contents.method,
+        "classes": contents.classes,
+        "backbone": asdict(net.backbone.spec),
+        "neck": None if net.neck is None else net.neck.config,
+        "preprocessing": asdict(contents.preprocessing),
+        "calibration": asdict(contents.calibration),
+    }
+    weights = {
+        name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in net.state_dict().items()
+    }
+    write_bytes(path, save(weights, {_HEADER_KEY: json.dumps(header)}))
+
+
+def read_model(path: Path) -> Contents:
+    """`path` is a model file or a run folder. Touches neither the network nor any other file."""
+    path = _model_file(path)
+    try:
+        with safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})[_HEADER_KEY])
+            check_format(path, header["format"], FORMAT)
+            # Copies, so that the model outlives its file.
+            weights = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except PermissionError:
+        raise FieldmarkError(f"Cannot read {path}: permission denied.") from None
+    except (SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
+        raise FieldmarkError(
+            f"{path} is not a fieldmark model, or is cut short. Give a run folder made by "
+            f"`fieldmark train`, or its {MODEL}."
+        ) from error
+    try:
+        return _rebuild(header, weights)
+    except (FieldmarkError, ValueError, LookupError, TypeError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".: ")
+        raise FieldmarkError(
+            f"The model {path} is damaged, or needs a newer timm ({cause}). Copy it again."
+        ) from error
+
+
+def _model_file(path: Path) -> Path:
+    if not path.exists():
+        raise FieldmarkError(f"There is no model at {path}. Give a run folder or its {MODEL}.")
+    if not path.is_dir():
+        return path
+    if not (path / MODEL).exists():
+        is_run = (path / IDENTITY).exists()
+        remedy = "Its training has not finished: run it again" if is_run else "Give a run folder"
+        raise FieldmarkError(f"{path} holds no {MODEL}. {remedy}.")
+    return path / MODEL
+
+
+def _rebuild(header: dict[str, Any], weights: dict[str, Tensor]) -> Contents:
+    classes = tuple(map(str, header["classes"]))
+    with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random state alone
+        backbone = build_backbone(BackboneSpec(**header["backbone"]))
+    with torch.device("meta"):  # the header's sizes cost nothing until the weights bear them out
+        neck = None if header["neck"] is None else FrontDoor(**header["neck"])
+        width = backbone.dim if neck is None else neck.config["out"]
+        net = Net(backbone, nn.Linear(width, len(classes), bias="head.bias" in weights), neck)
+    net.load_state_dict(weights, assign=True)
+    preprocessing = fill(Preprocessing, header["preprocessing"])
+    if preprocessing.size != backbone.spec.size:
+        raise ValueError("its two input sizes differ")
+    return Contents(
+        net=net.float().eval().requires_grad_(False),
+        classes=classes,
+        preprocessing=preprocessing,
+        calibration=fill(Calibration, header["calibration"]),
+        method=header["method"],
+    )

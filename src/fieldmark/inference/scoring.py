@@ -1,0 +1,73 @@
+"""A saved model against labelled photos."""
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fieldmark import progress
+from fieldmark.data.dataset import Dataset, Sample
+from fieldmark.data.layouts import read_dataset
+from fieldmark.errors import FieldmarkError, some
+from fieldmark.evaluation.metrics import score
+from fieldmark.inference.model import Model, load, stream_logits
+
+
+def evaluate(
+    model: Model | str | PathLike[str],
+    data: str | PathLike[str],
+    *,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """count, top1, top5, balanced and ece on DATA's test split, or all of it if it has no splits.
+
+    Classes match by name. A photo of a class that the model lacks counts as wrong.
+    """
+    with progress.quietly(quiet):
+        dataset = read_dataset(Path(data), image_column=image_column, label_column=label_column)
+        model = model if isinstance(model, Model) else load(model)
+        samples = _held_out(dataset)
+        names = {sample.label for sample in samples}
+        strangers = sorted(names - set(model.classes))
+        if len(strangers) == len(names):
+            raise FieldmarkError(
+                f"No class of {data} ({some(strangers)}) is one of the model's "
+                f"({some(model.classes)}). Classes match by name: rename the labels."
+            )
+        if strangers:
+            progress.say(f"Note: the model lacks {some(strangers)}; those photos count as wrong.")
+        logits, labels = labelled_logits(model, dataset.root, samples)
+        probabilities = model._contents.calibration.probabilities(logits)
+        return {"count": len(samples), **score(probabilities, labels)}
+
+
+def labelled_logits(model: Model, root: Path, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+    """Logits (N, C) and labels (N,). Classes that the model lacks are numbered from C."""
+    index = {name: number for number, name in enumerate(model.classes)}
+    logits = torch.empty(len(samples), len(index))
+    with progress.bar("Scoring", len(samples)) as advance:
+        results = stream_logits(model, (root / sample.path for sample in samples))
+        for row, (_, result) in enumerate(results):
+            if isinstance(result, FieldmarkError):
+                raise result
+            logits[row] = result
+            advance(1)
+    return logits, torch.tensor([index.setdefault(each.label, len(index)) for each in samples])
+
+
+def _held_out(dataset: Dataset) -> list[Sample]:
+    present = {sample.split for sample in dataset.samples}
+    split = next(split for split in ("test", "val", "train") if split in present)
+    samples = [sample for sample in dataset.samples if sample.split == split]
+    which = "all" if split == "train" else f"the {split} split's"
+    progress.say(
+        f"Read {dataset.root} as {dataset.layout}; scoring {which} {len(samples):,} photos."
+    )
+    for note in dataset.notes:
+        progress.say(f"Note: {note}")
+    return samples

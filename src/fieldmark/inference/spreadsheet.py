@@ -1,0 +1,52 @@
+"""Predictions as a CSV file that is safe to open in a spreadsheet."""
+
+import csv
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fieldmark.errors import FieldmarkError
+from fieldmark.inference.predictions import Failure, Prediction
+from fieldmark.runs.files import atomic
+
+COLUMNS = ("path", "label", "confidence", "unknown", "candidates", "error")
+
+
+@contextmanager
+def spreadsheet(path: Path) -> Iterator[Callable[[Prediction | Failure], None]]:
+    """Yield the function that writes a row. The file appears when all rows are in."""
+    _refuse_other_file(path)
+    with (
+        atomic(path) as partial,
+        # Excel reads UTF-8 only after a byte order mark.
+        partial.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
+    ):
+        # Quoted, so that a spreadsheet that splits at semicolons finds no new cell in a name.
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(COLUMNS)
+        yield lambda result: writer.writerow(_row(result))
+
+
+def _refuse_other_file(path: Path) -> None:
+    """An earlier list of predictions may be replaced; a label table or a photo may not."""
+    if not path.exists():
+        return
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(200).replace(b'"', b"")
+        if not start or ",".join(COLUMNS).encode() in start:
+            return
+    raise FieldmarkError(f"{path} exists and is not a list of predictions. Give --csv a new name.")
+
+
+def _row(result: Prediction | Failure) -> list[str | float]:
+    path = _as_text(result.path or "")
+    if isinstance(result, Failure):
+        return [path, "", "", "", "", _as_text(result.error)]
+    unknown, candidates = str(result.unknown).lower(), _as_text(" | ".join(result.candidates))
+    return [path, _as_text(result.label), round(result.confidence, 6), unknown, candidates, ""]
+
+
+def _as_text(cell: str) -> str:
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
+    return f"'{cell}" if is_formula else cell

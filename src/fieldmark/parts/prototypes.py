@@ -1,0 +1,55 @@
+"""ProtoReg's loss and its bank of class means."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from fieldmark.parts.precision import full_precision
+from fieldmark.parts.ranks import total
+
+
+class ProtoRegTerms(NamedTuple):
+    aggregation: Tensor
+    separation: Tensor
+
+
+@full_precision
+def protoreg_loss(features: Tensor, prototypes: Tensor, labels: Tensor) -> ProtoRegTerms:
+    """Pull each feature (B, D) to its class's prototype (C, D), and push it from the others.
+
+    Both terms are unweighted batch means over cosines, with no temperature.
+    """
+    cosines = normalize(features, dim=1) @ normalize(prototypes, dim=1).T  # (B, C)
+    own = labels[:, None]
+    return ProtoRegTerms(
+        aggregation=-cosines.gather(1, own).mean(),
+        separation=cosines.scatter(1, own, -torch.inf).logsumexp(1).mean(),
+    )
+
+
+class PrototypeBank(nn.Module):
+    """Class means of the features seen between two refreshes."""
+
+    prototypes: Tensor
+    sums: Tensor
+    counts: Tensor
+
+    def __init__(self, classes: int, dim: int) -> None:
+        super().__init__()
+        self.register_buffer("prototypes", torch.zeros(classes, dim))
+        self.register_buffer("sums", torch.zeros(classes, dim))
+        self.register_buffer("counts", torch.zeros(classes))
+
+    def add(self, features: Tensor, labels: Tensor) -> None:
+        """Count these features towards the next refresh."""
+        self.sums.index_add_(0, labels, features.detach().to(self.sums.dtype))
+        self.counts.index_add_(0, labels, self.counts.new_ones(len(labels)))
+
+    def refresh(self) -> None:
+        """Move the prototypes to the means over all ranks. An unseen class keeps its own."""
+        sums, counts = total(self.sums), total(self.counts)[:, None]
+        self.prototypes.copy_(torch.where(counts > 0, sums / counts.clamp_min(1), self.prototypes))
+        self.sums.zero_()
+        self.counts.zero_()

@@ -1,0 +1,52 @@
+"""Writes that a kill cannot leave half done, and the version that every stored format carries."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fieldmark.errors import FieldmarkError
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a path to write; it replaces `path` once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise unwritable(path, error) from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def unwritable(path: Path, error: OSError) -> FieldmarkError:
+    return FieldmarkError(
+        f"Cannot write {path}: {error.strerror or error}. Make room or choose another place, "
+        "then run again."
+    )
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_bytes(path, json.dumps(content, indent=1).encode() + b"\n")
+
+
+def check_format(path: Path, found: object, newest: int) -> None:
+    if type(found) is not int or found < 1:
+        raise FieldmarkError(f"{path} has no valid format version: it says {found!r}.")
+    if found > newest:
+        raise FieldmarkError(
+            f"{path} has format {found}, and this fieldmark reads up to {newest}. "
+            "Upgrade fieldmark."
+        )

@@ -1,0 +1,133 @@
+"""A run folder: whose it is, whether it is finished, and what it holds."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fieldmark.errors import FieldmarkError, some
+from fieldmark.runs.checkpoints import CheckpointFiles
+from fieldmark.runs.files import check_format, unwritable, write_bytes, write_json
+
+FORMAT = 1  # of the folder as a whole
+
+IDENTITY = "run.json"
+CONFIG = "config.toml"
+SPLIT = "split.json"
+MODEL = "model.safetensors"
+HISTORY = "history.json"
+OUTPUTS = "outputs.safetensors"
+METRICS = "metrics.json"  # written last: it marks the run as finished
+_RESULTS = (METRICS, MODEL, OUTPUTS, HISTORY)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run. `fieldmark.load(run)` gives its model."""
+
+    folder: Path
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return _read(self.folder / METRICS)
+
+    @property
+    def model_path(self) -> Path:
+        return self.folder / MODEL
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+
+class RunFolder:
+    """The folder of the run with this `identity`: all that decides its result."""
+
+    def __init__(self, path: Path, identity: Mapping[str, Any], overwrite: bool) -> None:
+        self.path = path
+        self.identity = json.loads(json.dumps(identity))  # as it will read back
+        self.overwrite = overwrite
+        self.checkpoints = CheckpointFiles(path)
+
+    def is_done(self) -> bool:
+        """Whether this very run is there, finished. Refuses a folder that holds other work."""
+        if self.path.exists() and not self.path.is_dir():
+            raise FieldmarkError(f"{self.path} is a file. Give --out a folder.")
+        if not (self.path / IDENTITY).exists():
+            ours = [self.path / name for name in (CONFIG, SPLIT, *_RESULTS)]
+            found = [path.name for path in (*ours, *self.checkpoints.paths()) if path.exists()]
+            if found:
+                raise FieldmarkError(
+                    f"{self.path} is not a fieldmark run, and training would replace its "
+                    f"{some(found)}. Give --out another folder."
+                )
+            return False
+        if self.overwrite:
+            return False
+        is_finished = (self.path / METRICS).exists() and (self.path / MODEL).exists()
+        differences = self._differences()
+        if differences and ((self.path / MODEL).exists() or self.checkpoints.paths()):
+            raise FieldmarkError(
+                f"{self.path} holds {'a finished' if is_finished else 'an unfinished'} run that "
+                f"differs from this one: {some(differences, separator='; ')}. Give --out another "
+                "folder, or add --overwrite to replace it."
+            )
+        return is_finished
+
+    @contextmanager
+    def claimed(self, config: str, split: Mapping[str, Any]) -> Iterator[None]:
+        """Lock the folder and make it this run's. Checkpoints stay if they are this run's."""
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise FieldmarkError(
+                f"Another training is using {self.path}. Wait for it, or give --out another folder."
+            ) from None
+        except OSError as error:
+            raise unwritable(self.path, error) from error
+        try:
+            self.is_done()  # another run may have come and gone since the first look
+            if not (self.path / IDENTITY).exists() or self._differences():
+                self.checkpoints.remove()
+            for name in _RESULTS:
+                (self.path / name).unlink(missing_ok=True)
+            self.write(IDENTITY, {"identity": self.identity})
+            self.write(SPLIT, split)
+            write_bytes(self.path / CONFIG, config.encode(errors="backslashreplace"))
+            yield
+        finally:
+            lock.release()
+
+    def write(self, name: str, content: Mapping[str, Any]) -> None:
+        write_json(self.path / name, {"format": FORMAT, **content})
+
+    def finish(self, metrics: Mapping[str, Any]) -> None:
+        self.write(METRICS, metrics)
+        self.checkpoints.remove()
+
+    def _differences(self) -> list[str]:
+        old, new = _read(self.path / IDENTITY).get("identity", {}), self.identity
+        return [
+            f"{key.removeprefix('digest of ')} changed"
+            if key.startswith("digest of ")
+            else f"{key} was {old.get(key)}, now {new.get(key)}"
+            for key in {**new, **old}
+            if old.get(key) != new.get(key)
+        ]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        version = content["format"]
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise FieldmarkError(
+            f"{path} is missing, damaged or not fieldmark's. Train into another folder."
+        ) from error
+    check_format(path, version, FORMAT)
+    return content

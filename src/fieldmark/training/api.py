@@ -1,0 +1,41 @@
+"""`fieldmark.train`."""
+
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from fieldmark.algorithms.base import Method
+from fieldmark.engine.worker import launch
+from fieldmark.errors import FieldmarkError
+from fieldmark.runs.folder import Run
+from fieldmark.training.job import run_job
+from fieldmark.training.request import Request, merge
+
+
+def train(
+    data: str | PathLike[str] | None = None,
+    out: str | PathLike[str] | None = None,
+    *,
+    method: str | type[Method] | None = None,
+    backbone: str | PathLike[str] | None = None,
+    config: str | PathLike[str] | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+    **settings: Any,
+) -> Run:
+    """Train a classifier on `data` into the folder `out`. Called again, it resumes.
+
+    `settings` takes any run setting (size, epochs, shots, seed, recipe...) and any option of the
+    method; one that is None keeps its default. They override `config`, which overrides the recipe.
+    """
+    if out is None:
+        raise FieldmarkError("Give `out`: the folder that the run is written to.")
+    flags = {"data": data, "method": method, "backbone": backbone, **settings}
+    given = merge(
+        None if config is None else Path(config).expanduser(),
+        {name: value for name, value in flags.items() if value is not None},
+    )
+    request = Request(given=given, out=Path(out).expanduser(), overwrite=overwrite, quiet=quiet)
+    launch(request.resolve().settings, partial(run_job, request))
+    return Run(request.out)

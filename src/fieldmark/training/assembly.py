@@ -1,0 +1,107 @@
+"""Put a method, its net and its photos together for the loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from fieldmark.algorithms.base import Method, Task
+from fieldmark.data.dataset import Sample, Splits
+from fieldmark.data.store import PhotoStore
+from fieldmark.data.views import Augmentation, Preprocessing
+from fieldmark.engine.feed import Feed
+from fieldmark.engine.inputs import Inputs, PixelInputs, PrefixInputs
+from fieldmark.engine.loop import Checkpoints, Loop, Outcome, seed_torch
+from fieldmark.engine.order import Order
+from fieldmark.engine.worker import Worker
+from fieldmark.errors import FieldmarkError
+from fieldmark.models.backbone import Backbone
+from fieldmark.models.net import Net
+from fieldmark.training.request import Resolved
+from fieldmark.training.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assembly:
+    method: Method
+    loop: Loop
+    backbone: Backbone  # whole, where the method may hold only its top blocks
+    cached_views: int  # in force; 0 where the method or the backbone does not allow them
+
+    def fit(self) -> tuple[Net, Outcome]:
+        """Train, and return the whole net."""
+        for name, feed in (("training", self.loop.train), ("validation", self.loop.val)):
+            if isinstance(feed.inputs, PrefixInputs):
+                feed.inputs.fill(f"Encoding {name} photos")
+        outcome = self.loop.fit(self.method)
+        return Net(self.backbone, self.method.net.head, self.method.net.neck), outcome
+
+
+def assemble(
+    resolved: Resolved,
+    backbone: Backbone,
+    splits: Splits,
+    store: PhotoStore,
+    preprocessing: Preprocessing,
+    checkpoints: Checkpoints,
+    worker: Worker,
+) -> Assembly:
+    """Cheap: nothing is encoded or written before `fit`."""
+    settings = resolved.settings
+    backbone.to(worker.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    halves = None
+    if settings.blocks != "all":
+        backbone.freeze(settings.blocks)
+        if settings.cached_views and not resolved.method.needs_pixels:
+            halves = backbone.split(settings.blocks)
+    augmentation = Augmentation(
+        crop_area=settings.crop_area, crop_shape=settings.crop_shape, flip=settings.flip
+    )
+    index = {name: number for number, name in enumerate(splits.classes)}
+
+    def feed(samples: Sequence[Sample], views: int) -> Feed:
+        paths = [sample.path for sample in samples]
+        pixels = PixelInputs(store, paths, preprocessing, augmentation, settings.seed, worker)
+        inputs: Inputs = pixels if halves is None else PrefixInputs(pixels, halves[0], views)
+        return Feed(inputs, [index[sample.label] for sample in samples], worker)
+
+    order = _order(settings, len(splits.train), worker.ranks)
+    train, val = feed(splits.train, settings.cached_views), feed(splits.val, 1)
+    task = Task(
+        classes=len(index),
+        train=train,
+        val=val,
+        image_size=preprocessing.size,
+        batch_size=settings.batch_size,
+        epochs=settings.epochs,
+        steps_per_epoch=order.steps,
+    )
+    seed_torch(settings.seed)
+    net = Net(backbone if halves is None else halves[1], nn.Linear(backbone.dim, len(index)))
+    loop = Loop(
+        worker=worker, settings=settings, order=order, train=train, val=val, checkpoints=checkpoints
+    )
+    return Assembly(
+        method=resolved.method(net, resolved.options, task),
+        loop=loop,
+        backbone=backbone,
+        cached_views=0 if halves is None else settings.cached_views,
+    )
+
+
+def _order(settings: Settings, photos: int, ranks: int) -> Order:
+    parts = ranks * settings.accumulate
+    if settings.batch_size < 2 * parts:
+        raise FieldmarkError(
+            f"A batch of {settings.batch_size} is too small for {ranks} device(s) with "
+            f"{settings.accumulate} pass(es) each, since a pass needs two photos. Raise "
+            f"--batch-size to {2 * parts}, or lower --devices or --accumulate."
+        )
+    return Order(
+        photos=photos,
+        batch_size=settings.batch_size,
+        seed=settings.seed,
+        parts=parts,
+        fixed_steps=settings.steps_per_epoch,
+    )

@@ -1,0 +1,47 @@
+"""`fieldmark.demo`: the main job on pictures that it draws itself."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fieldmark import progress
+from fieldmark.errors import FieldmarkError
+from fieldmark.inference.model import load
+from fieldmark.runs.files import unwritable, write_bytes
+from fieldmark.runs.folder import Run
+from fieldmark.training.api import train
+from fieldmark.training.drawing import MARKS, draw_bird
+
+PICTURES = {"train": 15, "test": 6}  # a class
+_STAMP = ".drawn-by-fieldmark"
+
+
+def demo(out: str | PathLike[str], *, quiet: bool = False, **settings: Any) -> Run:
+    """Draw look-alike birds into out/pictures, train into out/run, and label some test pictures."""
+    pictures = Path(out).expanduser() / "pictures"
+    with progress.quietly(quiet):
+        progress.say(f"Drawing {len(MARKS)} look-alike birds. These are drawings, not photos.")
+        _draw_all(pictures)
+        run = train(pictures, pictures.with_name("run"), **settings)
+        unseen = [pictures / "test" / mark / "00.jpg" for mark in MARKS]
+        for each in load(run, device=settings.get("device") or "auto").predict(unseen):
+            progress.say(f"{each.path}: {each.label} ({each.confidence:.0%})")
+    return run
+
+
+def _draw_all(folder: Path) -> None:
+    if folder.exists() and not (folder / _STAMP).exists():
+        raise FieldmarkError(f"{folder} exists and is not the demo's. Give --out another folder.")
+    rng = np.random.default_rng(0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _STAMP).touch()
+        for split, count in PICTURES.items():
+            for mark in MARKS:
+                (folder / split / mark).mkdir(parents=True, exist_ok=True)
+                for number in range(count):
+                    write_bytes(folder / split / mark / f"{number:02}.jpg", draw_bird(mark, rng))
+    except OSError as error:
+        raise unwritable(folder, error) from error

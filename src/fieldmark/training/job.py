@@ -1,0 +1,114 @@
+"""One run, as each process goes through it."""
+
+import inspect
+import time
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fieldmark import progress
+from fieldmark.algorithms.registry import BUILT_IN
+from fieldmark.data.cache import ArrayCache
+from fieldmark.data.dataset import Splits
+from fieldmark.data.store import PhotoStore
+from fieldmark.engine.loop import seed_torch
+from fieldmark.engine.worker import Hardware, Worker
+from fieldmark.models.names import is_file_name
+from fieldmark.options import names
+from fieldmark.runs.config_file import config_text
+from fieldmark.runs.folder import RunFolder
+from fieldmark.training import photos
+from fieldmark.training.assembly import Assembly, assemble
+from fieldmark.training.backbone import choose_backbone, preprocessing_for
+from fieldmark.training.request import Request, Resolved
+from fieldmark.training.results import publish
+from fieldmark.training.settings import Settings
+
+
+def run_job(request: Request, worker: Worker) -> None:
+    """Every refusal that can come before training comes before the run folder is touched."""
+    started = time.perf_counter()
+    with progress.quietly(request.quiet), ExitStack() as stack:
+        asked = request.resolve().settings
+        root, splits = photos.read_splits(asked, request.out)
+        seed_torch(asked.seed)  # for a backbone that starts from random weights
+        backbone, resolved = choose_backbone(request)
+        settings = resolved.settings
+        identity = worker.on_main(lambda: _identity(resolved, root, splits))
+        folder = RunFolder(request.out, identity, request.overwrite)
+        if worker.on_main(folder.is_done):
+            progress.say(f"{request.out} already holds this run, finished.")
+            return
+
+        preprocessing = preprocessing_for(settings, backbone)
+        cache = stack.enter_context(closing(ArrayCache(settings.cache_mb * 2**20)))
+        store = PhotoStore(root, preprocessing.decode_side, cache)
+        used, skipped = photos.readable(splits, store, settings.skip_unreadable)
+        assembly = assemble(
+            resolved, backbone, used, store, preprocessing, folder.checkpoints, worker
+        )
+        progress.say(_plan(settings, assembly, worker))
+
+        config = config_text(asdict(settings), asdict(resolved.options))
+        record = photos.split_record(root, used, skipped)
+        worker.on_main(lambda: stack.enter_context(folder.claimed(config, record)))
+        net, outcome = assembly.fit()
+
+        def finish() -> None:
+            scores = publish(
+                folder,
+                net,
+                outcome,
+                method=settings.method,
+                root=root,
+                splits=used,
+                preprocessing=preprocessing,
+                device=worker.device,
+            )
+            metrics = {
+                "method": settings.method,
+                "backbone": settings.backbone,
+                "classes": used.classes,
+                "counts": {name: len(each) for name, each in photos.by_split(used).items()},
+                "seconds": time.perf_counter() - started,
+                "kept_epoch": outcome.kept_epoch,
+            }
+            folder.finish(metrics | scores)
+
+        worker.on_main(finish)
+
+
+def _identity(resolved: Resolved, root: Path, splits: Splits) -> dict[str, Any]:
+    """What decides a run's result. Files count by their content, so they may move."""
+    settings = resolved.settings
+    ignored = {"data", *names(Hardware)}
+    identity = {key: value for key, value in asdict(settings).items() if key not in ignored}
+    identity |= {f"options.{key}": value for key, value in asdict(resolved.options).items()}
+    identity["digest of the photos or labels"] = photos.digest_of_photos(root, splits)
+    if is_file_name(settings.backbone):
+        identity["digest of the weights"] = photos.digest_of_file(Path(identity.pop("backbone")))
+    source = getattr(inspect.getmodule(resolved.method), "__file__", None)
+    if settings.method not in BUILT_IN and source:
+        identity["digest of the method's code"] = photos.digest_of_file(Path(source))
+    return identity
+
+
+def _plan(settings: Settings, assembly: Assembly, worker: Worker) -> str:
+    depth, epochs = assembly.backbone.depth, assembly.method.epochs
+    tuned = "every layer"
+    if settings.blocks != "all":
+        top = f"the top {min(settings.blocks, depth)} of {depth} blocks"
+        tuned = top if settings.blocks else "the head only"
+    length = f", {epochs} epoch{'s' * (epochs > 1)}" if epochs else ""
+    changes = [f"crops of {settings.crop_area:.0%} or more"] * (settings.crop_area < 1)
+    changes += ["mirror flips"] * settings.flip
+    views = " and ".join(changes) if changes and assembly.cached_views != 1 else "none"
+    if assembly.cached_views > 1:
+        views += f", {assembly.cached_views} fixed views a photo"
+    hardware = f"{worker.ranks} x " * (worker.ranks > 1) + worker.device.type
+    return (
+        f"Plan: {settings.method} on {settings.backbone} at {settings.size} px, tuning "
+        f"{tuned}{length}, on {hardware} in {'bf16' if worker.bf16 else 'fp32'}.\n"
+        f"Augmentation: {views}."
+    )

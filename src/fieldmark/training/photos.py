@@ -1,0 +1,105 @@
+"""A run's photos: read, split, fingerprinted and checked before any training."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, replace
+from pathlib import Path
+from typing import Any
+
+from fieldmark import progress
+from fieldmark.data.dataset import Sample, Splits
+from fieldmark.data.layouts import read_dataset
+from fieldmark.data.splits import make_splits
+from fieldmark.data.store import PhotoStore
+from fieldmark.data.threads import ahead
+from fieldmark.errors import FieldmarkError, some
+from fieldmark.training.settings import Settings
+
+
+def read_splits(settings: Settings, out: Path) -> tuple[Path, Splits]:
+    """The data's root and its splits. Prints what was recognised."""
+    data = Path(settings.data)
+    if data.is_dir() and out.resolve().is_relative_to(data.resolve()):
+        raise FieldmarkError(
+            f"The run folder {out} lies inside the data folder {data}, which fieldmark never "
+            "writes to. Give --out a folder outside it."
+        )
+    dataset = read_dataset(
+        data, image_column=settings.image_column, label_column=settings.label_column
+    )
+    splits = make_splits(
+        dataset,
+        seed=settings.seed,
+        shots=settings.shots,
+        rate=settings.rate,
+        val_fraction=settings.val_fraction,
+    )
+    progress.say(
+        f"Data: {dataset.layout}, {len(splits.classes):,} classes; {len(splits.train):,} training, "
+        f"{len(splits.val):,} validation and {len(splits.test):,} test photos."
+    )
+    for note in (*dataset.notes, *splits.notes):
+        progress.say(f"Note: {note}")
+    return dataset.root, splits
+
+
+def digest_of_file(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return "unreadable"  # decoding says why
+
+
+def digest_of_photos(root: Path, splits: Splits) -> str:
+    """Changes with any photo, label or split, but not with the folder's place."""
+    digest = hashlib.sha256()
+    for samples in by_split(splits).values():
+        contents = ahead(digest_of_file, (root / sample.path for sample in samples), depth=8)
+        for sample, content in zip(samples, contents, strict=True):
+            digest.update(ascii((astuple(sample), content)).encode())
+        digest.update(b"\n")
+    return digest.hexdigest()
+
+
+def readable(splits: Splits, store: PhotoStore, skip: bool) -> tuple[Splits, dict[str, str]]:
+    """The splits without the photos that cannot be decoded, if `skip` allows that; and those."""
+    bad = store.unreadable([sample.path for sample in (*splits.train, *splits.val)], keep=True)
+    bad |= store.unreadable([sample.path for sample in splits.test], keep=False)
+    if not bad:
+        return splits, bad
+    lines = [f"{store.root / path}: {reason}" for path, reason in bad.items()]
+    count = f"{len(bad):,} photo{'s' * (len(bad) > 1)}"
+    listed = some(lines, 10, "\n  ")
+    if not skip:
+        raise FieldmarkError(
+            f"Cannot read {count}:\n  {listed}\n"
+            "Replace or remove them, or add --skip-unreadable to train without them."
+        )
+    progress.say(f"Skipping {count}, listed in split.json:\n  {listed}")
+    kept: dict[str, Any] = {
+        name: tuple(sample for sample in samples if sample.path not in bad)
+        for name, samples in by_split(splits).items()
+    }
+    if emptied := sorted(set(splits.classes) - {sample.label for sample in kept["train"]}):
+        raise FieldmarkError(
+            f"No readable training photo is left for {some(emptied)}. Replace or remove those "
+            "that cannot be read."
+        )
+    return replace(splits, **kept), bad
+
+
+def by_split(splits: Splits) -> dict[str, Sequence[Sample]]:
+    return {"train": splits.train, "val": splits.val, "test": splits.test}
+
+
+def split_record(root: Path, splits: Splits, skipped: Mapping[str, str]) -> dict[str, Any]:
+    """The content of split.json."""
+    return {
+        "root": str(root),
+        **{
+            name: [{"path": sample.path, "label": sample.label} for sample in samples]
+            for name, samples in by_split(splits).items()
+        },
+        "skipped": [{"path": path, "reason": reason} for path, reason in skipped.items()],
+    }
