@@ -1,9 +1,16 @@
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import settings
+
+import fieldmark
+from fieldmark.engine.stepper import Stepper
+from fieldmark.training.assembly import Assembly
+from tests.photo_sets import fit_statistics, write_set
+from tests.support import tiny_weights
 
 # Tiny models gain nothing from threads, and lose much when the cores are busy.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -24,3 +31,52 @@ def public_data():
     if not folder:
         pytest.skip("FIELDMARK_DATA is not set")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return write_set(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture(scope="session")
+def tiny(photos, tmp_path_factory):
+    """Settings for a quick offline run, by kind of backbone."""
+    folder = tmp_path_factory.mktemp("weights")
+    shared = {"size": 32, "epochs": 2, "batch_size": 8, "device": "cpu", "precision": "fp32"}
+    settings = {kind: tiny_weights(kind, folder) | shared for kind in ("cnn", "vit")}
+    fit_statistics(settings["cnn"], photos)
+    return settings
+
+
+@pytest.fixture(scope="session")
+def trained(photos, tiny, tmp_path_factory):
+    """A finished run that no test changes."""
+    return fieldmark.train(photos, tmp_path_factory.mktemp("run"), method="probe", **tiny["cnn"])
+
+
+@pytest.fixture
+def assemblies(monkeypatch):
+    """The method, loop and shipped net of every run that this test finishes."""
+    seen, fit = [], Assembly.fit
+
+    def recording(self):
+        net, outcome = fit(self)
+        seen.append(SimpleNamespace(method=self.method, loop=self.loop, net=net, outcome=outcome))
+        return net, outcome
+
+    monkeypatch.setattr(Assembly, "fit", recording)
+    return seen
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """interrupt(n): the nth optimiser step from now is stopped as by Ctrl-C."""
+    step, left = Stepper.step, []
+
+    def counting(self, *arguments):
+        if left and left.pop() == 1:
+            raise KeyboardInterrupt
+        return step(self, *arguments)
+
+    monkeypatch.setattr(Stepper, "step", counting)
+    return lambda steps: left.extend(range(1, steps + 1))

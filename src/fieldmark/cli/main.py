@@ -2,6 +2,7 @@
 
 import io
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -46,6 +47,7 @@ def _options(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # any class or file name can be printed
+    warnings.filterwarnings("ignore", r"Image size \(\d+ pixels\)")  # we have our own limit
     try:
         app(prog_name="fieldmark")
     except FieldmarkError as error:

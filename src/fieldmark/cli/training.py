@@ -36,7 +36,10 @@ def train(
     ] = None,
     method: Method = None,
     backbone: Backbone = None,
-    architecture: Annotated[str | None, Option(help="The model a weights file is for.")] = None,
+    architecture: Annotated[
+        str | None,
+        Option(help="The model that a weights file is for: resnet50, simclr-resnet50, byol-..."),
+    ] = None,
     size: Annotated[int | None, Option(help="The input's side in pixels.")] = None,
     epochs: Annotated[int | None, Option(help="Passes over the training photos.")] = None,
     batch_size: Annotated[int | None, Option(help="Photos in a step, over all devices.")] = None,

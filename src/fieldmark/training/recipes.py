@@ -46,7 +46,7 @@ NAMED = {
     ),
 }
 
-_DINOV2 = Recipe({"blocks": 2, "cached_views": 2, "epochs": 8, "lr": 2e-4, "head_lr": 2e-3})
+_DINOV2 = Recipe({"blocks": 2, "cached_views": 2, "epochs": 8, "lr": 2e-4, "head_lr": 1e-3})
 _TRANSFORMER = Recipe({"lr": 3e-5, "head_lr": 1e-3})
 _CNN = Recipe({"lr": 1e-4, "head_lr": 3e-3})
 # timm's A1 to A3 weights are several times larger than torchvision's, and need larger steps.

@@ -1,0 +1,167 @@
+"""What every registered method promises, on a tiny CNN and a tiny ViT."""
+
+import json
+import math
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import fieldmark
+from fieldmark.algorithms.registry import BUILT_IN, find_method
+from fieldmark.options import fill, names
+from fieldmark.training.settings import Settings
+from tests.photo_sets import weights_of
+
+REFUSED = [("stochnorm", "vit")]
+CASES = [(m, kind) for m in BUILT_IN for kind in ("cnn", "vit") if (m, kind) not in REFUSED]
+every_case = pytest.mark.parametrize(("method", "kind"), CASES)
+
+# So that these take steps, which can be interrupted and shared among ranks.
+STEPPING = {"probe": {"probe_solver": "epochs", "probe_patience": 0}}
+
+LONG_ENOUGH = {"epochs": 2, "steps_per_epoch": 8, "batch_size": 18, "lr": 3e-4, "head_lr": 1e-2}
+
+AS_CE = {
+    "protoreg": {"aggr_weight": 0, "sep_weight": 0},
+    "concept-tuning-rare": {"image_weight": 0, "patch_weight": 0},
+    "l2-sp": {"weight": 0, "head_weight": 0},
+    "delta": {"weight": 0, "head_weight": 0},
+    "bss": {"weight": 0},
+    "stochnorm": {"p": 1},
+    "co-tuning": {"weight": 0},
+    "regsl": {"radius": math.inf, "head_radius": math.inf},
+    "bi-tuning": {"contrast_weight": 0},
+    "core-tuning": {"weight": 0, "mix_weight": 0},
+    "robust-ft": {"weight": 0},
+    "dr-tune": {"weight": 0},
+}
+CHANGES_MORE_THAN_THE_LOSS = {"ce", "scratch", "probe", "lp-ft", "protoreg-lp", "concept-tuning"}
+
+
+def settings_for(tiny, method, kind, **more):
+    # The last epoch, or a comparison might see only the first.
+    return tiny[kind] | {"method": method, "select": "last"} | STEPPING.get(method, {}) | more
+
+
+def assert_identical(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_the_registry_holds_all_eighteen():
+    assert len(fieldmark.methods()) == len(BUILT_IN) == 18
+    assert AS_CE.keys() | CHANGES_MORE_THAN_THE_LOSS == BUILT_IN.keys()
+
+
+@pytest.mark.parametrize("method", BUILT_IN)
+def test_options_are_described_and_the_space_is_valid(method):
+    (listed,) = fieldmark.methods(method)
+    assert listed["summary"]
+    assert all(option["help"] for option in listed["options"].values())
+    assert not listed["options"].keys() & {*names(Settings), "out", "config", "quiet", "overwrite"}
+    for name, values in listed["space"].items():
+        for value in values:
+            assert getattr(fill(find_method(method)[1].Options, {name: value}), name) == value
+
+
+def test_the_engine_names_no_method():
+    engine = Path(fieldmark.__file__).parent / "engine"
+    source = "".join(path.read_text() for path in engine.glob("*.py"))
+    for method, class_name in BUILT_IN.items():
+        assert f'"{method}"' not in source
+        assert f"import {class_name}" not in source
+
+
+@every_case
+def test_it_learns_and_its_file_predicts_as_it_did(
+    method, kind, photos, tiny, tmp_path, assemblies
+):
+    run = fieldmark.train(photos, tmp_path, method=method, **tiny[kind] | LONG_ENOUGH)
+    assert run.metrics["test"]["top1"] == 1
+    (done,) = assemblies
+    saved = fieldmark.load(run)._contents.net
+    images = torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        torch.testing.assert_close(saved(images), done.net.eval()(images), rtol=1e-4, atol=1e-4)
+
+
+@every_case
+def test_a_resumed_run_equals_an_unbroken_one(
+    method, kind, photos, tiny, tmp_path, assemblies, interrupt, capsys
+):
+    settings = settings_for(tiny, method, kind)
+    whole = fieldmark.train(photos, tmp_path / "whole", **settings)
+    interrupt(5)  # three steps an epoch
+    with pytest.raises(KeyboardInterrupt):
+        fieldmark.train(photos, tmp_path / "broken", **settings)
+    halfway = torch.load(tmp_path / "broken" / "checkpoint-tuning.pt")["method"]
+    resumed = fieldmark.train(photos, tmp_path / "broken", **settings)
+
+    assert "Resuming tuning after epoch 1" in capsys.readouterr().err
+    assert not torch.equal(halfway["net.head.weight"], weights_of(resumed)["head.weight"])
+    assert_identical(weights_of(resumed), weights_of(whole))
+    assert_identical(*(done.method.state_dict() for done in assemblies))
+
+
+@every_case
+def test_bf16_stays_finite(method, kind, photos, tiny, tmp_path, assemblies):
+    fieldmark.train(photos, tmp_path, **settings_for(tiny, method, kind, precision="bf16"))
+    (done,) = assemblies
+    assert done.loop.worker.bf16
+    assert all(map(math.isfinite, done.outcome.history[-1]["loss"].values()))
+    for tensor in done.method.state_dict().values():
+        assert tensor.dtype != torch.bfloat16
+        assert tensor.isfinite().all()
+
+
+@pytest.fixture(scope="module")
+def two_ranks(photos, tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    cases = {f"{m}-{k}": settings_for(tiny, m, k, data=str(photos)) for m, k in CASES}
+    (folder / "cases.json").write_text(json.dumps(cases))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    script = Path(__file__).with_name("rank_script.py")
+    subprocess.run([*torchrun, *address, script, folder], check=True, timeout=900)
+    return folder
+
+
+@every_case
+@pytest.mark.xdist_group("ranks")
+def test_two_ranks_end_with_identical_weights_and_buffers(method, kind, two_ranks):
+    assert_identical(*(torch.load(two_ranks / f"{method}-{kind}-{rank}.pt") for rank in (0, 1)))
+
+
+@pytest.mark.parametrize(("method", "kind"), [case for case in CASES if case[0] in AS_CE])
+def test_without_its_term_it_equals_ce(method, kind, photos, tiny, tmp_path):
+    plain = {"optimizer": "sgd", "weight_decay": 0, "lr": 1e-3, "epochs": 1}
+
+    def weights(name, **more):
+        settings = settings_for(tiny, name, kind, **plain, **more)
+        return weights_of(fieldmark.train(photos, tmp_path / name, **settings))
+
+    torch.testing.assert_close(weights(method, **AS_CE[method]), weights("ce"), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["stochnorm", "co-tuning"])
+def test_an_unsuitable_backbone_is_refused_before_any_work(method, photos, tiny, tmp_path):
+    weights = load_file(tiny["vit"]["backbone"])
+    settings = {"backbone": tmp_path / "headless.safetensors"}
+    save_file({k: v for k, v in weights.items() if not k.startswith("head.")}, settings["backbone"])
+    with pytest.raises(fieldmark.FieldmarkError, match=r"needs a backbone .* resnet50\.a1_in1k"):
+        fieldmark.train(photos, tmp_path / "run", method=method, **tiny["vit"] | settings)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.gpu
+@every_case
+def test_it_trains_on_a_gpu(method, kind, photos, tiny, tmp_path):
+    settings = tiny[kind] | LONG_ENOUGH | {"device": "cuda", "precision": "auto"}
+    run = fieldmark.train(photos, tmp_path, method=method, **settings)
+    assert fieldmark.evaluate(fieldmark.load(run, device="cpu"), photos)["top1"] == 1

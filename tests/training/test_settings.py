@@ -1,0 +1,115 @@
+import math
+import re
+import tomllib
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fieldmark import FieldmarkError
+from fieldmark.options import names
+from fieldmark.runs.config_file import config_text
+from fieldmark.training.recipes import NAMED, Recipe, recipe_for
+from fieldmark.training.request import Request, merge
+from fieldmark.training.settings import Settings
+
+
+def resolve(config=None, recipe_of_weights=None, **flags):
+    given = merge(config, {"data": "photos", **flags})
+    return Request(given=given, out=Path(), overwrite=False, quiet=True).resolve(recipe_of_weights)
+
+
+def test_flags_beat_the_config_which_beats_the_recipe(tmp_path):
+    config = tmp_path / "mine.toml"
+    config.write_text("epochs = 3\nlr = 0.5\n[options]\naggr_weight = 2\nsep_weight = 3")
+    recipe = Recipe({"epochs": 9, "lr": 9, "head_lr": 9})
+    resolved = resolve(config, recipe, lr="0.25", sep_weight="4")
+    assert (resolved.settings.head_lr, resolved.settings.epochs, resolved.settings.lr) == (
+        9,
+        3,
+        0.25,
+    )
+    assert (resolved.options.aggr_weight, resolved.options.sep_weight) == (2, 4)
+
+
+def test_a_config_as_people_type_it_reads_as_a_clean_one(tmp_path):
+    clean, typed = tmp_path / "clean.toml", tmp_path / "typed.toml"
+    clean.write_text('method = "lp-ft"\nbatch_size = 8\nflip = false\noptimizer = "sgd"')
+    text = '\ufeff# mine\r\nMethod = "LP_FT"\r\n\r\nBatch-Size = "8"\r\nflip = "No"\r\noptimizer = " SGD"'
+    typed.write_bytes(text.encode())
+    assert resolve(typed) == resolve(clean)
+
+
+def test_another_method_leaves_the_configs_options_behind(tmp_path):
+    config = tmp_path / "config.toml"
+    config.write_text('method = "protoreg"\nepochs = 3\n[options]\naggr_weight = 2')
+    assert resolve(config, method="ce").settings.epochs == 3
+    assert resolve(config, method="ProtoReg").options.aggr_weight == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"method": "protoregg"}, "Did you mean 'protoreg'"),
+        ({"agr_weight": 1}, "Did you mean 'aggr_weight'"),
+        ({"method": "ce", "aggr_weight": 1}, "Unknown option 'aggr_weight' for ce"),
+        ({"recipe": "protoreg"}, "Recipes: protoreg-paper"),
+        ({"epochs": 0}, "epochs must be at least 1"),
+        ({"epochs": 2.5}, "epochs must be a whole number, not 2.5"),
+        ({"epochs": True}, "epochs must be a whole number"),
+        ({"lr": "nan"}, "lr must be a number"),
+        ({"lr": "0,1"}, "lr must be a number"),
+        ({"rate": 15}, "rate must be above 0 and at most 1"),
+        ({"refine": "bank"}, "refine must be 'learn' or 'none'"),
+    ],
+)
+def test_a_wrong_value_is_named(flags, message):
+    with pytest.raises(FieldmarkError, match=message):
+        resolve(**flags)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"epochs: 3", "not valid TOML.*line 1"),
+        ("epochs = 3".encode("utf-16"), "Save it as UTF-8"),
+        (b"format = 2", "Upgrade fieldmark"),
+        (b"epochs = 3\nEpochs = 4", "given twice"),
+        (b"[options]\nepochs = 3", "put it above"),
+        (b"#" * 1_000_001, "too large"),
+    ],
+    ids=range(6),
+)
+def test_a_wrong_config_is_named(content, message, tmp_path):
+    (tmp_path / "config.toml").write_bytes(content)
+    with pytest.raises(FieldmarkError, match=message):
+        resolve(tmp_path / "config.toml")
+
+
+@given(st.text() | st.integers(0, 2**60) | st.floats(allow_nan=False) | st.booleans())
+def test_any_value_survives_the_config_file(value):
+    read = tomllib.loads(config_text({"one": value}, {"many": (value, math.inf)}))
+    assert read == {"format": 1, "one": value, "options": {"many": [value, math.inf]}}
+
+
+def test_the_papers_recipe_replaces_that_of_the_weights():
+    dinov2 = recipe_for("dinov2-small", is_transformer=True)
+    resolved = resolve(None, dinov2, recipe="protoreg-paper")
+    paper = {"method": "protoreg", "backbone": "resnet50.tv_in1k", "optimizer": "sgd", "lr": 1e-3}
+    paper |= {"head_lr": 1e-2, "weight_decay": 1e-4, "batch_size": 64, "epochs": 100, "warmup": 0}
+    paper |= {"schedule": "cosine", "momentum": 0.9, "blocks": "all", "eval_crop": 0.875}
+    assert paper.items() <= asdict(resolved.settings).items()
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_every_recipe_fits_the_methods_that_it_names(name):
+    for method, values in NAMED[name].methods.items():
+        resolved = resolve(recipe=name, method=method)
+        assert values.items() <= (asdict(resolved.settings) | asdict(resolved.options)).items()
+
+
+def test_the_docs_list_every_setting():
+    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
+    assert set(names(Settings)) <= set(re.findall(r"`(\w+)`", page))
