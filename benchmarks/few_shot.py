@@ -26,7 +26,8 @@ from benchmarks.results import save
 from fieldmark.data.dataset import Sample
 from fieldmark.data.layouts import read_dataset
 
-SETTING = {"backbone": "resnet18.a1_in1k", "size": 160, "shots": 5, "epochs": 10}
+PROTOREG = {"backbone": "resnet18.a1_in1k", "size": 160, "shots": 5, "epochs": 10}
+EVERY_METHOD = PROTOREG | {"size": 128, "epochs": 8}
 SEEDS = (0, 1, 2)
 SPARE_PER_CLASS = 10
 
@@ -67,6 +68,7 @@ class Cell:
 class Study:
     data: Path
     work: Path
+    setting: dict[str, Any]
     jobs: int
 
     def prepare(self) -> None:
@@ -86,10 +88,10 @@ class Study:
             return list(pool.map(partial(self._hits, split=split), cells))
 
     def _hits(self, cell: Cell, split: str) -> list[bool]:
-        folder = self.work / "runs" / cell.name
+        folder = self.work / f"{self.setting['size']}px" / cell.name
         saved = folder / f"hits-{split}.json"
         if not saved.exists():
-            settings = {**SETTING, **cell.options, "seed": cell.seed, "method": cell.method}
+            settings = {**self.setting, **cell.options, "seed": cell.seed, "method": cell.method}
             run = fieldmark.train(self.work / "train.csv", folder, quiet=True, **settings)
             samples = self._samples(folder, split)
             labelled = fieldmark.predict(run, [self.work / sample.path for sample in samples])
@@ -158,9 +160,10 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, one thread each")
     arguments = parser.parse_args()
-    study = Study(arguments.data.resolve(), arguments.work.resolve(), arguments.jobs)
+    setting = PROTOREG if arguments.part == "protoreg" else EVERY_METHOD
+    study = Study(arguments.data.resolve(), arguments.work.resolve(), setting, arguments.jobs)
     study.prepare()
-    save(f"few-shot-{arguments.part}", {"setting": SETTING, **parts[arguments.part](study)})
+    save(f"few-shot-{arguments.part}", {"setting": setting, **parts[arguments.part](study)})
 
 
 if __name__ == "__main__":

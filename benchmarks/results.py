@@ -1,14 +1,25 @@
-"""Where the benchmarks keep their figures."""
+"""What the benchmarks share: fresh processes, and the files that keep their figures."""
 
 import json
+import multiprocessing
 import os
 import platform
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
 FOLDER = Path(__file__).parent / "results"
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Apart from other measurements, whose allocator settings and peak memory would linger."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["fieldmark.training.api"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def save(name: str, figures: dict[str, Any]) -> None:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fieldmark.inference.scoring import evaluate
     from fieldmark.models.net import Net
     from fieldmark.options import option
+    from fieldmark.parts.class_queue import ClassQueue
     from fieldmark.parts.patch_matcher import PatchMatcher
     from fieldmark.parts.prototypes import PrototypeBank, protoreg_loss
     from fieldmark.runs.folder import Run
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Batch",
+    "ClassQueue",
     "Failure",
     "FieldmarkError",
     "Method",
@@ -52,6 +54,7 @@ _HOMES = {
     "inference.scoring": ("evaluate",),
     "models.net": ("Net",),
     "options": ("option",),
+    "parts.class_queue": ("ClassQueue",),
     "parts.patch_matcher": ("PatchMatcher",),
     "parts.prototypes": ("PrototypeBank", "protoreg_loss"),
     "runs.folder": ("Run",),

@@ -21,7 +21,8 @@ from tests.support import tiny_net, tiny_task
 
 def build(kind, backbone="cnn", classes=3, **options):
     torch.manual_seed(0)
-    options = fill(kind.Options, {"keys": 2} | options)
+    at_once = {} if kind is BiTuning else {"contrast_ramp": 0}
+    options = fill(kind.Options, {"keys": 2} | at_once | options)
     return kind(tiny_net(backbone, classes), options, tiny_task(classes))
 
 
@@ -206,3 +207,12 @@ def test_losses_stay_in_float32_under_autocast(kind):
     assert all(term.dtype == torch.float32 and term.isfinite() for term in terms.values())
     last = list(terms.values())[-1]
     assert all(gradient.any() for gradient in gradients(last, method.net.backbone))
+
+
+def test_the_contrasts_rise_to_their_full_weight_over_the_ramp():
+    ramped, full = (build(ConceptTuningRare, patch_weight=0, contrast_ramp=n) for n in (4, 0))
+    for share in (1 / 16, 4 / 16, 9 / 16, 1, 1):
+        batch = batch_for(full)
+        assert_close(ramped(batch)["image"], share * full(batch)["image"])
+        for method in (ramped, full):
+            method.after_step()

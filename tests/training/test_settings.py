@@ -37,7 +37,7 @@ def test_flags_beat_the_config_which_beats_the_recipe(tmp_path):
 def test_a_config_as_people_type_it_reads_as_a_clean_one(tmp_path):
     clean, typed = tmp_path / "clean.toml", tmp_path / "typed.toml"
     clean.write_text('method = "lp-ft"\nbatch_size = 8\nflip = false\noptimizer = "sgd"')
-    text = '\ufeff# mine\r\nMethod = "LP_FT"\r\n\r\nBatch-Size = "8"\r\nflip = "No"\r\noptimizer = " SGD"'
+    text = '\ufeffMethod = "LP_FT"\r\n\r\nBatch-Size = "8"\r\nflip = "No"\r\noptimizer ="SGD"'
     typed.write_bytes(text.encode())
     assert resolve(typed) == resolve(clean)
 

@@ -24,6 +24,9 @@ PATCH_VIEW_AREA = 0.5  # the views that patches are cut from show at least half 
 class RareOptions(KeyOptions):
     image_weight: float = option(1.0, "Weight of the contrast of whole images.", at_least=0)
     patch_weight: float = option(1.0, "Weight of the contrast of patches (alpha).", at_least=0)
+    contrast_ramp: int = option(
+        50, "Steps over which both weights rise from 0; 0: none, as published.", at_least=0
+    )
     patches: int = option(9, "Patches cut from each image.", at_least=1, at_most=32)
     patch_size: int = option(
         64, "A patch's side in a 224 px image; it scales with the image.", at_least=1, at_most=224
@@ -55,9 +58,11 @@ class ConceptTuningRare(Method):
     }
     needs: ClassVar[tuple[Need, ...]] = ("feature-map",)
     options: RareOptions
+    steps_taken: Tensor
 
     def __init__(self, net: Net, options: RareOptions, task: Task) -> None:
         super().__init__(net, options, task)
+        self.register_buffer("steps_taken", torch.zeros(()))
         if options.image_weight:
             self.views += (None,)  # key
             self.image_queue = options.queue(task, task.classes)
@@ -89,9 +94,13 @@ class ConceptTuningRare(Method):
             terms["image"] = self.options.image_weight * self._image_contrast(batch, logits)
         if self.options.patch_weight:
             terms["patch"] = self.options.patch_weight * self._patch_contrast(batch, logits)
-        return terms
+        # The contrasts act on logits and outweigh cross-entropy. At full weight from the start
+        # they fix each class where the random head happened to put it.
+        ramp = ((self.steps_taken + 1) / max(1, self.options.contrast_ramp)).clamp_max(1).square()
+        return {name: ramp * term for name, term in terms.items()}
 
     def after_step(self) -> None:
+        self.steps_taken += 1
         if self.options.image_weight or self.options.patch_weight:
             self.key_encoder.follow(self.plain_net())
 

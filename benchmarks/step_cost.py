@@ -1,0 +1,143 @@
+"""Each method's step time and peak memory relative to `ce`. Run it on an idle Linux machine.
+
+    python -m benchmarks.step_cost CUB_FOLDER
+
+A method gets a fresh process, in which its steps alternate with those of `ce`. Class queues are
+filled first, as in a long run.
+"""
+
+import argparse
+import resource
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+import fieldmark
+from benchmarks.few_shot import EVERY_METHOD
+from benchmarks.results import in_fresh_process, save
+from fieldmark import Batch, ClassQueue, progress
+from fieldmark.data.cache import ArrayCache
+from fieldmark.data.store import PhotoStore
+from fieldmark.engine.stepper import Stepper
+from fieldmark.engine.worker import Hardware, Worker, launch
+from fieldmark.models.backbone import Backbone
+from fieldmark.runs.checkpoints import CheckpointFiles
+from fieldmark.training.assembly import assemble
+from fieldmark.training.backbone import choose_backbone, preprocessing_for
+from fieldmark.training.photos import read_splits
+from fieldmark.training.request import Request
+
+WARM_UP = 2
+PAIRS = {"protoreg": 40, "protoreg-lp": 20, "dr-tune": 10}  # dr-tune rotates every tenth step
+
+
+def ready(name: str, data: Path, worker: Worker) -> tuple[Stepper, Batch]:
+    """The method as training builds it, a few steps into its first epoch."""
+    given = {**EVERY_METHOD, "data": data, "method": name}
+    if name == "probe":
+        given["probe_solver"] = "epochs"  # the exact solver takes no steps
+    request = Request(given=given, out=Path("unused"), overwrite=False, quiet=True)
+    backbone, resolved = choose_backbone(request)
+    root, splits = read_splits(resolved.settings, request.out)
+    inputs = preprocessing_for(resolved.settings, backbone)
+    store = PhotoStore(root, inputs.decode_side, ArrayCache(2**30))
+    built = assemble(resolved, backbone, splits, store, inputs, CheckpointFiles(root), worker)
+    method, loop = built.method.to(memory_format=torch.channels_last).eval(), built.loop
+    if prelude := method.prelude():
+        prelude.setup()
+    method.setup()
+    method.before_epoch(0)
+    stepper = Stepper(method.train(), resolved.settings, worker)
+    shares = [share for (share,) in loop.order.epoch(0)[: WARM_UP + 1]]
+    *first, batch = loop.train.augmented(shares, method.views)
+    for each in first:
+        stepper.step([each], 0.1)
+    for queue in method.modules():
+        if isinstance(queue, ClassQueue):
+            keys, filled = queue.read()
+            queue.keys.copy_(keys[filled][torch.randint(int(filled.sum()), filled.shape)])
+            queue.written.fill_(filled.shape[1])
+    return stepper, batch
+
+
+def time_ratios(first: Callable[[], Any], second: Callable[[], Any], pairs: int) -> list[float]:
+    """Time of `first` over time of `second`, in pairs that alternate which goes first."""
+    ratios = []
+    for pair in range(pairs):
+        seconds = {}
+        for action in (first, second) if pair % 2 else (second, first):
+            started = time.perf_counter()
+            action()
+            seconds[action] = time.perf_counter() - started
+        ratios.append(seconds[first] / seconds[second])
+    return ratios
+
+
+def beyond_backbone(method: fieldmark.Method, batch: Batch) -> float:
+    """What all but the backbone passes adds to them, forward and backward, as a share."""
+    passes = []
+
+    def recording(function: Callable[..., Any]) -> Callable[..., Any]:
+        def record(backbone: Backbone, images: torch.Tensor) -> Any:
+            passes.append((backbone, images, torch.is_grad_enabled()))
+            return function(backbone, images)
+
+        return record
+
+    recorders = {name: recording(getattr(Backbone, name)) for name in ("forward", "encode")}
+    with patch.multiple(Backbone, **recorders):
+        method(batch)
+
+    def whole() -> None:
+        method.zero_grad()
+        sum(method(batch).values()).backward()
+        method.after_step()
+
+    def passes_alone() -> None:
+        method.zero_grad()
+        total = torch.zeros(())
+        for backbone, images, has_gradient in passes:
+            with torch.set_grad_enabled(has_gradient):
+                features = backbone(images)
+            total = total + features.mean()
+        total.backward()
+
+    return statistics.median(time_ratios(whole, passes_alone, 7)) - 1
+
+
+def measure(name: str, data: Path) -> dict[str, float]:
+    def job(worker: Worker) -> dict[str, float]:
+        stepper, batch = ready(name, data, worker)
+        stepper.step([batch], 0.1)
+        figures = {"peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+        plain, plain_batch = ready("ce", data, worker)
+        steps = partial(stepper.step, [batch], 0.1), partial(plain.step, [plain_batch], 0.1)
+        ratios = time_ratios(*steps, PAIRS.get(name, 5))
+        figures["step"] = (statistics.mean if name == "dr-tune" else statistics.median)(ratios)
+        if name.startswith("concept-tuning"):
+            figures["beyond_backbone"] = beyond_backbone(stepper.method, batch)
+        return figures
+
+    with progress.quietly():
+        return launch(Hardware(device="cpu", precision="fp32"), job)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    data, figures = parser.parse_args().data, {}
+    for name in [method["name"] for method in fieldmark.methods()]:
+        figures[name] = in_fresh_process(measure, name, data)
+        figures[name]["memory"] = figures[name]["peak_mb"] / figures["ce"]["peak_mb"]
+        print(name, figures[name], flush=True)
+    save("step-cost", {"setting": EVERY_METHOD, "methods": figures})
+
+
+if __name__ == "__main__":
+    main()
