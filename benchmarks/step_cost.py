@@ -47,7 +47,8 @@ def ready(name: str, data: Path, worker: Worker) -> tuple[Stepper, Batch]:
     root, splits = read_splits(resolved.settings, request.out)
     inputs = preprocessing_for(resolved.settings, backbone)
     store = PhotoStore(root, inputs.decode_side, ArrayCache(2**30))
-    built = assemble(resolved, backbone, splits, store, inputs, CheckpointFiles(root), worker)
+    unused = CheckpointFiles(request.out)
+    built = assemble(resolved, backbone, splits, store, store.cache, inputs, unused, worker)
     method, loop = built.method.to(memory_format=torch.channels_last).eval(), built.loop
     if prelude := method.prelude():
         prelude.setup()

@@ -38,6 +38,14 @@ def gradients(loss, module):
     )
 
 
+def drifted(method):
+    """Move the key encoder away from the query, so that a test can tell which made a key."""
+    with torch.no_grad():
+        for parameter in method.key_encoder.parameters():
+            parameter += 0.02 * torch.randn_like(parameter)
+    return method.key_encoder.module
+
+
 def slow_contrast(anchors, own, keys, labels):
     losses = []
     for anchor, mine, label in zip(anchors, own, labels, strict=True):
@@ -61,7 +69,7 @@ def test_zero_weights_equal_ce(kind, zeros):
         sum(one(batch_for(one)).values()).backward()
         torch.optim.SGD(one.parameters(), 0.1).step()
         one.after_step()
-    assert_close(method.state_dict(), plain.state_dict(), atol=0, rtol=0)
+    assert_close(method.net.state_dict(), plain.net.state_dict(), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("backbone", ["cnn", "vit"])
@@ -92,10 +100,10 @@ def test_two_photos_of_two_classes_train(backbone, kind, options, terms, views):
 
 def test_bi_tuning_matches_loops():
     method = build(BiTuning, "vit", queue_init="random", contrast_weight=0.5)
-    before, batch = deepcopy(method), batch_for(method)
+    key_net, before, batch = drifted(method), deepcopy(method), batch_for(method)
     terms, net = method(batch), method.net
-    features, key_features = (net.backbone(view) for view in batch.views)
-    keys = normalize(method.projector(key_features)).detach()
+    features, key_features = net.backbone(batch.views[0]), key_net.backbone(batch.views[1])
+    keys = normalize(key_net.head(key_features))
     extended = normalize(torch.cat([features, torch.ones(4, 1)], 1))
     weights = normalize(torch.cat([net.head.weight, net.head.bias[:, None]], 1)).detach()
     expected = {
@@ -120,11 +128,12 @@ def test_the_full_methods_image_terms_match_their_formulas(ib_kl):
     options = {"patch_weight": 0, "image_weight": 2, "queue_init": "random", "ib_kl": ib_kl}
     method = build(ConceptTuning, "vit", bottleneck=8, **options)
     net, batch, queued = method.net, batch_for(method), method.image_queue.keys.clone()
+    key_net = drifted(method)
     torch.manual_seed(2)
     terms = method(batch)
     torch.manual_seed(2)
     mean, deviation = net.neck.distribution(net.backbone.encode(batch.images).map)
-    logits, keys = (method.plain_head(net.backbone(view)) for view in batch.views)
+    logits, keys = method.plain_head(net.backbone(batch.images)), key_net(batch.views[1])
     code = Normal(mean, deviation.exp() if ib_kl == "released" else deviation)
     expected = {
         "ce": cross_entropy(net.head(mean + deviation * torch.randn(4, 8)), batch.labels),
@@ -216,3 +225,29 @@ def test_the_contrasts_rise_to_their_full_weight_over_the_ramp():
         assert_close(ramped(batch)["image"], share * full(batch)["image"])
         for method in (ramped, full):
             method.after_step()
+
+
+@pytest.mark.parametrize("channels", ["supplement", "spread"])
+def test_the_patch_term_matches_a_loop(channels):
+    options = {"match": "emd", "patches": 3, "patch_weight": 0.5, "channels": channels}
+    method = build(ConceptTuningRare, "vit", image_weight=0, queue_init="random", **options)
+    net, key_net, batch = method.net, drifted(method), batch_for(method, 2, 64)
+    queued = method.patch_queue.keys.clone()
+    _, query_view, key_view = batch.views
+    chooser = net if channels == "supplement" else key_net
+    query_crops = method.cut_patches(chooser, query_view, batch.labels)
+    key_crops = method.cut_patches(key_net, key_view, batch.labels)
+
+    losses = []
+    for mine, theirs, label in zip(query_crops, key_crops, batch.labels, strict=True):
+        query, own = normalize(net(mine)), normalize(key_net(theirs))
+
+        def score(key, query=query):
+            cosines = query @ key.T
+            return ((method.matcher.plan(cosines) * cosines).sum() / 0.07).exp()
+
+        total = sum(map(score, [own, *queued.flatten(0, 1)]))
+        losses += [-(score(key) / total).log() for key in [own, *queued[label]]]
+    slow, fast = 0.5 * torch.stack(losses).mean(), method(batch)["patch"]
+    assert_close(fast, slow, atol=1e-4, rtol=1e-3)
+    assert_close(gradients(fast, net.backbone), gradients(slow, net.backbone), atol=1e-2, rtol=1e-2)

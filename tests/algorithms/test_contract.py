@@ -24,6 +24,9 @@ every_case = pytest.mark.parametrize(("method", "kind"), CASES)
 # So that these take steps, which can be interrupted and shared among ranks.
 STEPPING = {"probe": {"probe_solver": "epochs", "probe_patience": 0}}
 
+# Between them, the two kinds take both ways through the loop.
+PATHS = {"cnn": {}, "vit": {"blocks": 2, "cached_views": 2, "accumulate": 2}}
+
 LONG_ENOUGH = {"epochs": 2, "steps_per_epoch": 8, "batch_size": 18, "lr": 3e-4, "head_lr": 1e-2}
 
 AS_CE = {
@@ -45,7 +48,8 @@ CHANGES_MORE_THAN_THE_LOSS = {"ce", "scratch", "probe", "lp-ft", "protoreg-lp", 
 
 def settings_for(tiny, method, kind, **more):
     # The last epoch, or a comparison might see only the first.
-    return tiny[kind] | {"method": method, "select": "last"} | STEPPING.get(method, {}) | more
+    last = {"method": method, "select": "last"}
+    return tiny[kind] | PATHS[kind] | last | STEPPING.get(method, {}) | more
 
 
 def assert_identical(first, second):
@@ -146,7 +150,10 @@ def test_without_its_term_it_equals_ce(method, kind, photos, tiny, tmp_path):
         settings = settings_for(tiny, name, kind, **plain, **more)
         return weights_of(fieldmark.train(photos, tmp_path / name, **settings))
 
-    torch.testing.assert_close(weights(method, **AS_CE[method]), weights("ce"), rtol=0, atol=1e-6)
+    tolerance = 1e-5 if "cached_views" in PATHS[kind] else 1e-6  # the cache rounds to 16 bits
+    torch.testing.assert_close(
+        weights(method, **AS_CE[method]), weights("ce"), rtol=0, atol=tolerance
+    )
 
 
 @pytest.mark.parametrize("method", ["stochnorm", "co-tuning"])

@@ -1,8 +1,10 @@
 import json
 import shutil
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 import fieldmark
 from fieldmark import FieldmarkError
@@ -65,3 +67,37 @@ def test_a_class_can_be_passed(photos, tiny, tmp_path):
 def test_a_method_that_cannot_be_loaded_is_named(method, message):
     with pytest.raises(FieldmarkError, match=message):
         fieldmark.methods(method)
+
+
+class Bare(fieldmark.Method):
+    def forward(self, batch):
+        return self.ce(self.net(batch.images), batch.labels)
+
+
+class OwnHead(fieldmark.Method):
+    def __init__(self, net, options, task):
+        super().__init__(net, options, task)
+        net.head = nn.Sequential(nn.Dropout(), net.head)
+
+
+class PlainOptions(fieldmark.Method):
+    class Options:
+        weight = 1
+
+
+class Clashing(fieldmark.Method):
+    Options = make_dataclass("Options", [("momentum", float, 0.999)])
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        (Bare, "dict of scalar tensors"),
+        (OwnHead, "a model file cannot hold"),
+        (PlainOptions, "must be a dataclass"),
+        (Clashing, "'momentum' is also a run setting"),
+    ],
+)
+def test_a_mistake_in_a_method_is_named(method, message, photos, tiny, tmp_path):
+    with pytest.raises(FieldmarkError, match=message):
+        fieldmark.train(photos, tmp_path, method=method, **tiny["cnn"])

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fieldmark import Batch, FieldmarkError
+from fieldmark import Batch, FieldmarkError, protoreg_loss
 from fieldmark.algorithms.protoreg import ProtoReg
 from fieldmark.algorithms.protoreg_lp import ProtoRegLP
 from fieldmark.options import fill
@@ -92,3 +92,10 @@ def test_the_head_can_be_random_or_tied_and_the_prototypes_fixed():
     fixed, _ = ready(ProtoRegLP, refine="none")
     sum(fixed(batch).values()).backward()
     assert fixed.prototypes.grad is None
+
+
+def test_each_term_takes_its_own_weight():
+    method, batch = ready(ProtoReg, aggr_weight=3, sep_weight=7)
+    terms, features = method(batch), method.net.features(batch.images)
+    aggregation, separation = protoreg_loss(features, method.bank.prototypes, batch.labels)
+    torch.testing.assert_close([terms["aggr"], terms["sep"]], [3 * aggregation, 7 * separation])

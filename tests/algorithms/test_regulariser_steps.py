@@ -85,3 +85,19 @@ def test_cached_top_blocks_give_the_same_terms_as_pixels(kind, backbone):
         return step(kind(net, kind.Options(), task), next(task.train.batches(6)))
 
     torch.testing.assert_close(terms(cached=True), terms(cached=False))
+
+
+@pytest.mark.parametrize(
+    ("kind", "weight", "term"),
+    [(CoreTuning, "weight", "contrast"), (Delta, "weight", "maps"), (Delta, "head_weight", "head")],
+)
+def test_a_weight_scales_its_own_term_alone(kind, weight, term):
+    def terms(value):
+        torch.manual_seed(0)
+        task = tiny_task()
+        method = kind(tiny_net(), kind.Options(**{weight: value}), task).train()
+        return method(next(task.train.batches(8)))
+
+    once, thrice = terms(1.0), terms(3.0)
+    assert once[term] > 0
+    torch.testing.assert_close(thrice, once | {term: 3 * once[term]})

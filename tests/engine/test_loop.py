@@ -145,3 +145,17 @@ def test_training_leaves_the_callers_random_state_alone(photos, tiny, tmp_path):
     assert torch.equal(torch.get_rng_state(), before)
     last = json.loads((run.folder / "history.json").read_text())["epochs"][-1]
     assert last["loss"].keys() == {"ce", "aggr", "sep"}
+
+
+def test_running_out_of_memory_on_any_rank_gives_one_message(photos, tiny, tmp_path):
+    (tmp_path / "greedy.py").write_text(
+        "import fieldmark, torch\n"
+        "class Greedy(fieldmark.Method):\n"
+        "    def forward(self, batch):\n"
+        "        if torch.distributed.get_rank() == 1:\n"
+        "            raise torch.OutOfMemoryError('CUDA out of memory.')\n"
+        "        return {'ce': self.ce(self.net(batch.images), batch.labels)}\n"
+    )
+    method = f"{tmp_path / 'greedy.py'}:Greedy"
+    with pytest.raises(fieldmark.FieldmarkError, match=r"^The device ran out of memory.*size\.$"):
+        fieldmark.train(photos, tmp_path / "run", method=method, devices=2, **tiny["cnn"])

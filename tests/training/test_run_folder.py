@@ -60,6 +60,10 @@ def test_a_finished_run_is_not_redone_nor_replaced_unasked(tiny, tmp_path):
     with pytest.raises(FieldmarkError, match="the photos or labels changed"):
         fieldmark.train(data, out, **tiny["cnn"])
     assert snapshot(out) == before
+    (out / "model.safetensors").rename(tmp_path / "shipped.safetensors")
+    with pytest.raises(FieldmarkError, match="a finished run"):
+        fieldmark.train(data, out, **tiny["cnn"])
+    (out / "run.json").write_text("{")
 
     replaced = fieldmark.train(data, out, overwrite=True, method="ce", **tiny["cnn"])
     assert replaced.metrics["method"] == "ce"
@@ -101,6 +105,9 @@ def test_an_unreadable_photo_is_refused_or_listed(tiny, tmp_path):
     skipped = json.loads((out / "split.json").read_text())["skipped"]
     assert [photo["path"] for photo in skipped] == ["train/red/2.png", "test/blue/0.png"]
     assert sum(run.metrics["counts"].values()) == 28
+    with pytest.raises(FieldmarkError, match=r"(?s)blue.0\.png.*--skip-unreadable"):
+        fieldmark.evaluate(run, data)
+    assert fieldmark.evaluate(run, data, skip_unreadable=True)["count"] == 8
 
 
 WITH_EVERY_STAGE = {"probe_solver": "epochs", "probe_epochs": 2, "blocks": 2, "cached_views": 2}

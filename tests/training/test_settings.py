@@ -113,3 +113,18 @@ def test_every_recipe_fits_the_methods_that_it_names(name):
 def test_the_docs_list_every_setting():
     page = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
     assert set(names(Settings)) <= set(re.findall(r"`(\w+)`", page))
+
+
+def test_what_follows_from_a_changed_choice_is_not_kept(tmp_path):
+    config = tmp_path / "config.toml"
+    stored = {"method": "probe", "blocks": 0, "size": 32, "decode_side": 48, "recipe": None}
+    config.write_text(config_text(stored | {"backbone": "a.pt", "architecture": "resnet18"}, {}))
+    assert resolve(config, method="ce").settings.blocks == "all"
+    assert resolve(config, size=96).settings.decode_side is None
+    assert resolve(config, size="32").settings.decode_side == 48
+    assert resolve(config, backbone="resnet50").settings.architecture is None
+    with pytest.raises(FieldmarkError, match="Leave out --config or --recipe"):
+        resolve(config, recipe="protoreg-paper")
+    config.write_text('method = "ce"\nblocks = 2')
+    assert resolve(config, method="scratch").settings.blocks == "all"
+    assert resolve(config, method="bss").settings.blocks == 2

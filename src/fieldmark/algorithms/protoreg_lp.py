@@ -22,6 +22,11 @@ class ProtoRegLPOptions(LPFTOptions, PrototypeOptions):
         "kept", "after the probe: keep its head, start a new one, or use it as the prototypes"
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.head, self.refine) == ("tied", "none"):
+            raise ValueError("With head=tied the prototypes move with the head: drop refine=none.")
+
 
 class ProtoRegLP(PrototypeMethod, LPFT):
     """ProtoReg with learnt prototypes that start from a linear probe's weights."""
@@ -45,6 +50,4 @@ class ProtoRegLP(PrototypeMethod, LPFT):
             self.net.head.reset_parameters()
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        learnt = self.options.refine == "learn"
-        prototypes = self.prototypes if learnt else self.prototypes.detach()
-        return self.terms(self.net.features(batch.images), prototypes, batch.labels)
+        return self.terms(self.net.features(batch.images), self.prototypes, batch.labels)

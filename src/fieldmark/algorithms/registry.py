@@ -4,6 +4,7 @@ import hashlib
 import importlib.util
 import pkgutil
 import sys
+from dataclasses import is_dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,8 @@ def find_method(method: str | type[Method]) -> tuple[str, type[Method]]:
         kind = _load(locations[name])
     if not (isinstance(kind, type) and issubclass(kind, Method)):
         raise FieldmarkError(f"{name} is not a method: it must be a subclass of fieldmark.Method.")
+    if not is_dataclass(kind.Options):
+        raise FieldmarkError(f"The Options of {name} must be a dataclass: add @dataclass to it.")
     return name, kind
 
 

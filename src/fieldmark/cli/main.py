@@ -50,6 +50,6 @@ def main() -> None:
     warnings.filterwarnings("ignore", r"Image size \(\d+ pixels\)")  # we have our own limit
     try:
         app(prog_name="fieldmark")
-    except FieldmarkError as error:
+    except (FieldmarkError, OSError) as error:  # an OSError names its file and cause itself
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -2,18 +2,18 @@
 
 import json
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 import fieldmark
-from fieldmark.cli.common import AsJson, Device, Quiet, describe_scores
+from fieldmark.cli.common import AsJson, Device, Quiet, SkipUnreadable, describe_scores
 from fieldmark.errors import FieldmarkError
 
 if TYPE_CHECKING:
-    from fieldmark.inference.predictions import Prediction
+    from fieldmark.inference.predictions import Failure, Prediction
 
 ModelPath = Annotated[Path, Argument(help="A run folder or its model.safetensors.")]
 
@@ -41,12 +41,9 @@ def predict(
             failures += isinstance(result, fieldmark.Failure)
             if write_row:
                 write_row(result)
-            if as_json:
-                print(json.dumps(result.to_dict()))
-            elif isinstance(result, fieldmark.Failure):
-                print(result.error, file=sys.stderr)
-            else:
-                print(_line(result))
+            # A reader such as `head` may leave early; a spreadsheet is then still finished.
+            with suppress(BrokenPipeError) if csv else nullcontext():
+                _show(result, as_json)
             advance(1)
     if failures:
         raise FieldmarkError(
@@ -59,6 +56,7 @@ def evaluate(
     data: Annotated[Path, Argument(help="Labelled photos, in any layout that train reads.")],
     image_column: Annotated[str | None, Option(help="A table's column of photos.")] = None,
     label_column: Annotated[str | None, Option(help="A table's column of labels.")] = None,
+    skip_unreadable: SkipUnreadable = False,
     device: Device = None,
     quiet: Quiet = False,
     as_json: AsJson = False,
@@ -66,7 +64,12 @@ def evaluate(
     """Score a model on DATA's test split, or on all of it where it has no splits."""
     loaded = fieldmark.load(model, device=device or "auto")
     scores = fieldmark.evaluate(
-        loaded, data, image_column=image_column, label_column=label_column, quiet=quiet
+        loaded,
+        data,
+        image_column=image_column,
+        label_column=label_column,
+        skip_unreadable=skip_unreadable,
+        quiet=quiet,
     )
     print(json.dumps(scores) if as_json else describe_scores(scores, scores["count"]))
 
@@ -78,6 +81,15 @@ def _count(paths: list[Path]) -> int | None:
         return sum(1 for _ in find_photos(paths))
     except FieldmarkError:
         return None  # labelling reports it
+
+
+def _show(result: "Prediction | Failure", as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result.to_dict()))
+    elif isinstance(result, fieldmark.Failure):
+        print(result.error, file=sys.stderr)
+    else:
+        print(_line(result))
 
 
 def _line(prediction: "Prediction") -> str:

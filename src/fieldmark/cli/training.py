@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import fieldmark
-from fieldmark.cli.common import AsJson, Device, Quiet, describe_scores
+from fieldmark.cli.common import AsJson, Device, Quiet, SkipUnreadable, describe_scores
 from fieldmark.errors import FieldmarkError
 
 if TYPE_CHECKING:
@@ -52,9 +52,7 @@ def train(
     device: Device = None,
     devices: Annotated[int | None, Option(help="Processes on this machine.")] = None,
     accumulate: Annotated[int | None, Option(help="Passes a batch, to save memory.")] = None,
-    skip_unreadable: Annotated[
-        bool, Option("--skip-unreadable", help="Go on without photos that cannot be read.")
-    ] = False,
+    skip_unreadable: SkipUnreadable = False,
     overwrite: Overwrite = False,
     quiet: Quiet = False,
     as_json: AsJson = False,

@@ -24,10 +24,11 @@ class ArrayCache:
     It lives and dies with the run, so no entry can outlive a photo or a backbone.
     """
 
-    def __init__(self, memory_bytes: int) -> None:
+    def __init__(self, memory_bytes: int, disk_share: float = 0.5) -> None:
+        """`disk_share` is the most that it may take of the free disk."""
         self._memory_left = memory_bytes
         free = shutil.disk_usage(tempfile.gettempdir()).free
-        self._disk_limit = min(DISK_TIMES_MEMORY * memory_bytes, free // 2)
+        self._disk_limit = min(DISK_TIMES_MEMORY * memory_bytes, int(free * disk_share))
         self._disk_used = 0
         self._entries: dict[Hashable, NDArray[Any] | _Spilled] = {}
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (see close)

@@ -10,6 +10,7 @@ from fieldmark import progress
 from fieldmark.data.cache import ArrayCache
 from fieldmark.data.photos import UnreadablePhoto, decode
 from fieldmark.data.threads import ahead
+from fieldmark.errors import FieldmarkError, some
 
 
 class PhotoStore:
@@ -43,3 +44,17 @@ class PhotoStore:
                     reasons[path] = reason
                 advance(1)
         return reasons
+
+
+def report_unreadable(problems: Sequence[str], skip: bool) -> None:
+    """Refuse these photos, or with `skip` say that they are left out."""
+    if not problems:
+        return
+    count = f"{len(problems):,} photo{'s' * (len(problems) > 1)}"
+    listed = some(problems, 10, "\n  ")
+    if not skip:
+        raise FieldmarkError(
+            f"Cannot read {count}:\n  {listed}\n"
+            "Replace or remove them, or add --skip-unreadable to go on without them."
+        )
+    progress.say(f"Skipping {count}:\n  {listed}")

@@ -28,6 +28,8 @@ class Feed:
 
     @torch.no_grad()
     def encode(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        if not len(self):
+            return torch.empty(0, device=self.labels.device)
         # Every rank takes an equal share; the last is padded, and the padding cut off again.
         share = math.ceil(len(self) / self.worker.ranks)
         first = self.worker.rank * share
@@ -44,7 +46,7 @@ class Feed:
         photos = range(len(self)) if indices is None else [int(index) for index in indices]
         loaded = self.inputs.load(chunks(map(View, photos), size))
         labels = self.labels if indices is None else self.labels[list(photos)]
-        for images, batch_labels in zip(loaded, labels.split(size), strict=True):
+        for images, batch_labels in zip(loaded, labels.split(size), strict=bool(photos)):
             yield Batch((images,), batch_labels)
 
     def augmented(self, shares: Sequence[Draws], views: Sequence[float | None]) -> Iterator[Batch]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fieldmark import progress
+from fieldmark.data.cache import ArrayCache
 from fieldmark.data.store import PhotoStore
 from fieldmark.data.threads import ahead, chunks
 from fieldmark.data.views import Augmentation, Pixels, Preprocessing
@@ -37,8 +38,10 @@ class PixelInputs:
         augmentation: Augmentation,
         seed: int,
         worker: Worker,
+        fixed_views: int = 0,
     ) -> None:
         self.store = store
+        self.fixed_views = fixed_views
         self.paths = paths
         self.preprocessing = preprocessing
         self.augmentation = augmentation
@@ -46,8 +49,17 @@ class PixelInputs:
         self.worker = worker
 
     def load(self, requests: Iterable[Sequence[View]]) -> Iterator[Tensor]:
+        return self.load_exactly([self.fixed(view) for view in views] for views in requests)
+
+    def load_exactly(self, requests: Iterable[Sequence[View]]) -> Iterator[Tensor]:
         for pixels in ahead(self._stack, requests):
-            yield self.preprocessing.normalise(pixels.to(self.worker.device, non_blocking=True))
+            yield self.preprocessing.normalise(self.worker.put(pixels))
+
+    def fixed(self, view: View) -> View:
+        """A photo's main view in turn from its fixed ones, whether or not those are cached."""
+        if not self.fixed_views or view.lap is None or view.number:
+            return view
+        return View(view.photo, (view.lap + view.photo) % self.fixed_views or None)
 
     def _stack(self, views: Sequence[View]) -> Tensor:
         pixels = torch.from_numpy(np.stack([self._cut(view) for view in views]))
@@ -71,20 +83,21 @@ class PixelInputs:
 class PrefixInputs:
     """The frozen blocks' output for a few views of each photo; the first is the evaluation view."""
 
-    def __init__(self, pixels: PixelInputs, prefix: nn.Module, views: int) -> None:
+    def __init__(self, pixels: PixelInputs, prefix: nn.Module, cache: ArrayCache) -> None:
         self.pixels = pixels
         self.prefix = prefix
-        self.views = views
-        self.cache = pixels.store.cache
+        self.cache = cache
         self.worker = pixels.worker
 
     def fill(self, description: str) -> None:
         """Encode ahead in fixed chunks: a resumed run then reads the same bits as an unbroken."""
         photos = range(len(self.pixels.paths))
-        views = [View(photo, lap or None) for lap in range(self.views) for photo in photos]
+        views = [
+            View(photo, lap or None) for lap in range(self.pixels.fixed_views) for photo in photos
+        ]
         requests = list(chunks(views, inference_batch(self.worker.device)))
         with progress.bar(description, len(views)) as advance:
-            for request, images in zip(requests, self.pixels.load(requests), strict=True):
+            for request, images in zip(requests, self.pixels.load_exactly(requests), strict=True):
                 rows = self._encode(images).cpu().numpy()
                 if not all(map(self.cache.put, map(self._key, request), rows)):
                     progress.say("The cache is full; raise cache_mb to speed up the epochs.")
@@ -93,23 +106,17 @@ class PrefixInputs:
 
     def load(self, requests: Iterable[Sequence[View]]) -> Iterator[Tensor]:
         for request in requests:
-            views = [self._nearest(view) for view in request]
+            views = [self.pixels.fixed(view) for view in request]
             rows = [self.cache.get(self._key(view)) for view in views]
             absent = [view for view, row in zip(views, rows, strict=True) if row is None]
             if absent:
-                (images,) = self.pixels.load([absent])
+                (images,) = self.pixels.load_exactly([absent])
                 encoded = iter(self._encode(images).cpu().numpy())
                 rows = [next(encoded) if row is None else row for row in rows]
-            stacked = torch.from_numpy(np.array(rows))
-            yield stacked.to(self.worker.device, non_blocking=True).float()
+            yield self.worker.put(torch.from_numpy(np.array(rows))).float()
 
-    def _nearest(self, view: View) -> View:
-        if view.lap is None:
-            return view
-        return View(view.photo, (view.lap + view.photo + view.number) % self.views or None)
-
-    def _key(self, view: View) -> tuple[object, int, int | None]:
-        return self, view.photo, view.lap
+    def _key(self, view: View) -> tuple[str, int | None, int]:
+        return self.pixels.paths[view.photo], view.lap, view.number
 
     @torch.no_grad()
     def _encode(self, images: Tensor) -> Tensor:

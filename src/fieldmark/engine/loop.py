@@ -138,7 +138,7 @@ class Loop:
         logits, scores = self._validate(method) if len(self.val) else (None, {})
         if logits is not None and not logits.isfinite().all():
             raise self._diverged(outcome.epochs, "an output")
-        is_selecting = bool(scores) and self.settings.select == "best"
+        is_selecting = bool(scores) and (self.settings.select == "best" or bool(method.patience))
         if not is_selecting or scores["val_top1"] > outcome.kept_top1:
             outcome.kept_epoch, outcome.val_logits = outcome.epochs, logits
             if is_selecting:
@@ -171,8 +171,9 @@ class Loop:
 
     def _diverged(self, epoch: int, what: str) -> FieldmarkError:
         return FieldmarkError(
-            f"Training diverged in epoch {epoch}: {what} became NaN or infinite. Lower the rates "
-            f"(--set lr={self.settings.lr / 10:g} --set head_lr={self.settings.head_lr / 10:g}) "
+            f"Training diverged in epoch {epoch}: {what} became NaN or infinite. Start again with "
+            f"--overwrite and lower rates (--set lr={self.settings.lr / 10:g} --set "
+            f"head_lr={self.settings.head_lr / 10:g}) "
             "or the method's weights. Nothing of that epoch was saved."
         )
 

@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fieldmark.algorithms.base import Batch, Method
 from fieldmark.engine.optimiser import Optimisation, build_optimiser
 from fieldmark.engine.worker import Worker
+from fieldmark.errors import FieldmarkError
 from fieldmark.parts.ranks import total
 
 
@@ -29,7 +30,7 @@ class Stepper:
             with fabric.no_backward_sync(self.module) if is_early else nullcontext():
                 with self.worker.autocast():
                     terms = self.module(batch)
-                fabric.backward(torch.stack([*terms.values()]).sum() / len(batches))
+                fabric.backward(self._sum(terms) / len(batches))
             for name, term in terms.items():
                 means[name] = means.get(name, 0) + term.detach() / len(batches)
         for group in self.optimiser.param_groups:
@@ -41,6 +42,15 @@ class Stepper:
                 self._average_statistics()
             self.method.after_step()
         return means
+
+    def _sum(self, terms: object) -> Tensor:
+        values = list(terms.values()) if isinstance(terms, dict) else []
+        if not values or not all(isinstance(term, Tensor) and term.ndim == 0 for term in values):
+            raise FieldmarkError(
+                f"{type(self.method).__name__}.forward must return a dict of scalar tensors, "
+                'such as {"ce": loss}.'
+            )
+        return torch.stack(values).sum()
 
     def _average_statistics(self) -> None:
         statistics = [

@@ -1,6 +1,7 @@
 """One process's share of the hardware, through Lightning Fabric."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from lightning_fabric.plugins.environments import (
     TorchElasticEnvironment,
 )
 from lightning_fabric.strategies import DDPStrategy
+from torch.multiprocessing import ProcessRaisedException
 
 from fieldmark import progress
 from fieldmark.errors import FieldmarkError
@@ -51,40 +53,52 @@ class Worker:
         # a weight first cast in a pass without gradient would get none in the next pass.
         return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
 
+    def put(self, tensor: torch.Tensor) -> torch.Tensor:
+        # On MPS a copy that does not block may read its source after that is freed.
+        return tensor.to(self.device, non_blocking=self.device.type == "cuda")
+
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on the first rank alone; every rank gets its result or its refusal."""
-        outcome = _attempt(action) if self.rank == 0 else None
-        shared: Any = self.fabric.broadcast(outcome)
-        if isinstance(shared, FieldmarkError):
-            raise shared
-        return shared
+        outcome: Any = None
+        if self.rank == 0:
+            try:
+                outcome = action()
+            except FieldmarkError as error:
+                outcome = error
+        outcome = self.fabric.broadcast(outcome)
+        if isinstance(outcome, FieldmarkError):
+            raise outcome
+        return outcome
 
 
 def launch(hardware: Hardware, job: Callable[[Worker], T]) -> T:
     """Run `job` on every rank. With several it must be picklable, and its result small."""
-    outcome = _fabric(hardware).launch(partial(_run, job=job, precision=hardware.precision))
-    if isinstance(outcome, FieldmarkError):
-        raise outcome
-    return outcome
-
-
-def _run(fabric: Fabric, job: Callable[[Worker], T], precision: str) -> T | FieldmarkError:
-    worker = Worker(fabric, precision)
-    with progress.quietly(worker.rank > 0), _tuned(worker.device):
-        return _attempt(partial(job, worker))
-
-
-def _attempt(action: Callable[[], T]) -> T | FieldmarkError:
-    """A refusal as a value, so that it can cross to another process without a traceback."""
     try:
-        return action()
+        return _fabric(hardware).launch(partial(_run, job=job, precision=hardware.precision))
+    except ProcessRaisedException as error:  # only the traceback's text crosses processes
+        _, is_refusal, message = str(error).rpartition("\nfieldmark.errors.FieldmarkError: ")
+        if is_refusal:
+            raise FieldmarkError(message.strip()) from None
+        raise
+
+
+def _run(fabric: Fabric, job: Callable[[Worker], T], precision: str) -> T:
+    worker = Worker(fabric, precision)
+    try:
+        with progress.quietly(worker.rank > 0), _tuned(worker.device), warnings.catch_warnings():
+            # Its replacement is newer than our oldest torch.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            return job(worker)
     except FieldmarkError as error:
-        return error
-    except torch.OutOfMemoryError:
-        return FieldmarkError(
-            "The device ran out of memory. Run again with --accumulate 2 (or more), which resumes "
-            "with the same batch size, or lower --batch-size or --size."
-        )
+        raise FieldmarkError(str(error)) from error  # under the one name that `launch` looks for
+    except RuntimeError as error:
+        # Only CUDA has a class of its own for this.
+        if not any(words in str(error) for words in ("out of memory", "can't allocate memory")):
+            raise
+        raise FieldmarkError(
+            "The device ran out of memory. Add --accumulate 2 (or more) to resume with the same "
+            "batch size, or start again with --overwrite and a lower --batch-size or --size."
+        ) from error
 
 
 @contextmanager

@@ -19,13 +19,14 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.inference.model_file import Contents, read_model
 from fieldmark.inference.predictions import Failure, Guess, Prediction
 from fieldmark.models.devices import choose_device, inference_batch
+from fieldmark.runs.files import user_path
 
 Photo = str | PathLike[str] | Image.Image | NDArray[Any]
 Source = Path | Image.Image | NDArray[Any]
 
 
 class Model:
-    """Made by `fieldmark.load`. It always runs in fp32, so that hardware does not change labels."""
+    """Made by `fieldmark.load`. It runs in fp32, whatever training used."""
 
     def __init__(self, contents: Contents, device: torch.device) -> None:
         self._contents = contents
@@ -75,7 +76,7 @@ class Model:
 
 def load(model: str | PathLike[str], *, device: str = "auto") -> Model:
     """Open a run folder or its model.safetensors. Needs no network, and runs no code from it."""
-    return Model(read_model(Path(model).expanduser()), choose_device(device))
+    return Model(read_model(user_path(model)), choose_device(device))
 
 
 def predict(

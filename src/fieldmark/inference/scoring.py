@@ -11,6 +11,7 @@ from torch import Tensor
 from fieldmark import progress
 from fieldmark.data.dataset import Dataset, Sample
 from fieldmark.data.layouts import read_dataset
+from fieldmark.data.store import report_unreadable
 from fieldmark.errors import FieldmarkError, some
 from fieldmark.evaluation.metrics import score
 from fieldmark.inference.model import Model, load, stream_logits
@@ -22,6 +23,7 @@ def evaluate(
     *,
     image_column: str | None = None,
     label_column: str | None = None,
+    skip_unreadable: bool = False,
     quiet: bool = False,
 ) -> dict[str, Any]:
     """count, top1, top5, balanced and ece on DATA's test split, or all of it if it has no splits.
@@ -41,23 +43,30 @@ def evaluate(
             )
         if strangers:
             progress.say(f"Note: the model lacks {some(strangers)}; those photos count as wrong.")
-        logits, labels = labelled_logits(model, dataset.root, samples)
+        logits, labels = labelled_logits(model, dataset.root, samples, skip_unreadable)
         probabilities = model._contents.calibration.probabilities(logits)
-        return {"count": len(samples), **score(probabilities, labels)}
+        return {"count": len(labels), **score(probabilities, labels)}
 
 
-def labelled_logits(model: Model, root: Path, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+def labelled_logits(
+    model: Model, root: Path, samples: Sequence[Sample], skip: bool = False
+) -> tuple[Tensor, Tensor]:
     """Logits (N, C) and labels (N,). Classes that the model lacks are numbered from C."""
     index = {name: number for number, name in enumerate(model.classes)}
     logits = torch.empty(len(samples), len(index))
+    labels: list[int] = []
+    problems = []
     with progress.bar("Scoring", len(samples)) as advance:
         results = stream_logits(model, (root / sample.path for sample in samples))
-        for row, (_, result) in enumerate(results):
+        for sample, (_, result) in zip(samples, results, strict=True):
             if isinstance(result, FieldmarkError):
-                raise result
-            logits[row] = result
+                problems.append(str(result))
+            else:
+                logits[len(labels)] = result
+                labels.append(index.setdefault(sample.label, len(index)))
             advance(1)
-    return logits, torch.tensor([index.setdefault(each.label, len(index)) for each in samples])
+    report_unreadable(problems, skip and bool(labels))
+    return logits[: len(labels)], torch.tensor(labels)
 
 
 def _held_out(dataset: Dataset) -> list[Sample]:

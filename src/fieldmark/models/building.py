@@ -73,7 +73,6 @@ def assemble(model: Any, spec: BackboneSpec, *, has_classifier: bool = False) ->
         mean=tuple(map(float, config["mean"])),
         std=tuple(map(float, config["std"])),
         interpolation=config["interpolation"],
-        crop=config["crop_pct"],
     )
     return Backbone(
         model,

@@ -56,7 +56,7 @@ def with_origin(origin: str, timm_name: str) -> str:
 
 
 def describe(architecture: str) -> Architecture:
-    usual_input = {"input_size": (3, 224, 224), "crop_pct": 0.875}
+    usual_input = {"input_size": (3, 224, 224)}
     if architecture in DINOV2:
         timm_name = DINOV2[architecture]
         source = {"hf_hub_id": f"facebook/{architecture}"}

@@ -19,4 +19,3 @@ class Inputs:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     interpolation: str
-    crop: float  # the share of the shorter side that the centre crop keeps

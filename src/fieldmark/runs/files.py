@@ -3,11 +3,16 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from fieldmark.errors import FieldmarkError
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    # Unlike Path.expanduser, this leaves a name such as "~draft" as it is.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 @contextmanager
@@ -22,7 +27,7 @@ def atomic(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise unwritable(path, error) from error
     finally:
-        if partial.exists():
+        with suppress(OSError):
             partial.unlink()
 
 

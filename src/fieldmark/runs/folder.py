@@ -69,9 +69,10 @@ class RunFolder:
             return False
         is_finished = (self.path / METRICS).exists() and (self.path / MODEL).exists()
         differences = self._differences()
-        if differences and ((self.path / MODEL).exists() or self.checkpoints.paths()):
+        has_results = any((self.path / name).exists() for name in _RESULTS)
+        if differences and (has_results or self.checkpoints.paths()):
             raise FieldmarkError(
-                f"{self.path} holds {'a finished' if is_finished else 'an unfinished'} run that "
+                f"{self.path} holds {'a finished' if has_results else 'an unfinished'} run that "
                 f"differs from this one: {some(differences, separator='; ')}. Give --out another "
                 "folder, or add --overwrite to replace it."
             )
@@ -92,7 +93,7 @@ class RunFolder:
             raise unwritable(self.path, error) from error
         try:
             self.is_done()  # another run may have come and gone since the first look
-            if not (self.path / IDENTITY).exists() or self._differences():
+            if self._differences():
                 self.checkpoints.remove()
             for name in _RESULTS:
                 (self.path / name).unlink(missing_ok=True)
@@ -111,7 +112,12 @@ class RunFolder:
         self.checkpoints.remove()
 
     def _differences(self) -> list[str]:
-        old, new = _read(self.path / IDENTITY).get("identity", {}), self.identity
+        try:
+            old, new = _read(self.path / IDENTITY).get("identity", {}), self.identity
+        except FieldmarkError:
+            if not self.overwrite and (self.path / IDENTITY).exists():
+                raise
+            return ["no identity"]
         return [
             f"{key.removeprefix('digest of ')} changed"
             if key.startswith("digest of ")

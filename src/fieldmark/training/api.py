@@ -2,12 +2,12 @@
 
 from functools import partial
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from fieldmark.algorithms.base import Method
 from fieldmark.engine.worker import launch
 from fieldmark.errors import FieldmarkError
+from fieldmark.runs.files import user_path
 from fieldmark.runs.folder import Run
 from fieldmark.training.job import run_job
 from fieldmark.training.request import Request, merge
@@ -33,9 +33,9 @@ def train(
         raise FieldmarkError("Give `out`: the folder that the run is written to.")
     flags = {"data": data, "method": method, "backbone": backbone, **settings}
     given = merge(
-        None if config is None else Path(config).expanduser(),
+        None if config is None else user_path(config),
         {name: value for name, value in flags.items() if value is not None},
     )
-    request = Request(given=given, out=Path(out).expanduser(), overwrite=overwrite, quiet=quiet)
+    request = Request(given=given, out=user_path(out), overwrite=overwrite, quiet=quiet)
     launch(request.resolve().settings, partial(run_job, request))
     return Run(request.out)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from fieldmark.algorithms.base import Method, Task
+from fieldmark.data.cache import ArrayCache
 from fieldmark.data.dataset import Sample, Splits
 from fieldmark.data.store import PhotoStore
 from fieldmark.data.views import Augmentation, Preprocessing
@@ -18,6 +19,7 @@ from fieldmark.engine.worker import Worker
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.net import Net
+from fieldmark.parts.front_door import FrontDoor
 from fieldmark.training.request import Resolved
 from fieldmark.training.settings import Settings
 
@@ -27,10 +29,11 @@ class Assembly:
     method: Method
     loop: Loop
     backbone: Backbone  # whole, where the method may hold only its top blocks
-    cached_views: int  # in force; 0 where the method or the backbone does not allow them
 
     def fit(self) -> tuple[Net, Outcome]:
         """Train, and return the whole net."""
+        device = self.loop.worker.device
+        self.backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         for name, feed in (("training", self.loop.train), ("validation", self.loop.val)):
             if isinstance(feed.inputs, PrefixInputs):
                 feed.inputs.fill(f"Encoding {name} photos")
@@ -43,17 +46,17 @@ def assemble(
     backbone: Backbone,
     splits: Splits,
     store: PhotoStore,
+    features: ArrayCache,
     preprocessing: Preprocessing,
     checkpoints: Checkpoints,
     worker: Worker,
 ) -> Assembly:
-    """Cheap: nothing is encoded or written before `fit`."""
+    """Cheap: nothing is encoded, written or moved to the device before `fit`."""
     settings = resolved.settings
-    backbone.to(worker.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     halves = None
     if settings.blocks != "all":
         backbone.freeze(settings.blocks)
-        if settings.cached_views and not resolved.method.needs_pixels:
+        if settings.fixed_views and not resolved.method.needs_pixels:
             halves = backbone.split(settings.blocks)
     augmentation = Augmentation(
         crop_area=settings.crop_area, crop_shape=settings.crop_shape, flip=settings.flip
@@ -62,12 +65,14 @@ def assemble(
 
     def feed(samples: Sequence[Sample], views: int) -> Feed:
         paths = [sample.path for sample in samples]
-        pixels = PixelInputs(store, paths, preprocessing, augmentation, settings.seed, worker)
-        inputs: Inputs = pixels if halves is None else PrefixInputs(pixels, halves[0], views)
+        pixels = PixelInputs(
+            store, paths, preprocessing, augmentation, settings.seed, worker, views
+        )
+        inputs: Inputs = pixels if halves is None else PrefixInputs(pixels, halves[0], features)
         return Feed(inputs, [index[sample.label] for sample in samples], worker)
 
     order = _order(settings, len(splits.train), worker.ranks)
-    train, val = feed(splits.train, settings.cached_views), feed(splits.val, 1)
+    train, val = feed(splits.train, settings.fixed_views), feed(splits.val, 1)
     task = Task(
         classes=len(index),
         train=train,
@@ -82,11 +87,19 @@ def assemble(
     loop = Loop(
         worker=worker, settings=settings, order=order, train=train, val=val, checkpoints=checkpoints
     )
+    top = net.backbone
+    method = resolved.method(net, resolved.options, task)
+    shipped = method.net
+    is_plain = type(shipped) is Net and type(shipped.head) is nn.Linear
+    if not (is_plain and shipped.backbone is top and isinstance(shipped.neck, FrontDoor | None)):
+        raise FieldmarkError(
+            f"{settings.method} replaces a part of `net` with one that a model file cannot hold. "
+            "Keep the backbone and a plain nn.Linear head there, and other layers in the method."
+        )
     return Assembly(
-        method=resolved.method(net, resolved.options, task),
+        method=method,
         loop=loop,
         backbone=backbone,
-        cached_views=0 if halves is None else settings.cached_views,
     )
 
 

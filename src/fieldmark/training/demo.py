@@ -9,7 +9,7 @@ import numpy as np
 from fieldmark import progress
 from fieldmark.errors import FieldmarkError
 from fieldmark.inference.model import load
-from fieldmark.runs.files import unwritable, write_bytes
+from fieldmark.runs.files import unwritable, user_path, write_bytes
 from fieldmark.runs.folder import Run
 from fieldmark.training.api import train
 from fieldmark.training.drawing import MARKS, draw_bird
@@ -20,7 +20,7 @@ _STAMP = ".drawn-by-fieldmark"
 
 def demo(out: str | PathLike[str], *, quiet: bool = False, **settings: Any) -> Run:
     """Draw look-alike birds into out/pictures, train into out/run, and label some test pictures."""
-    pictures = Path(out).expanduser() / "pictures"
+    pictures = user_path(out) / "pictures"
     with progress.quietly(quiet):
         progress.say(f"Drawing {len(MARKS)} look-alike birds. These are drawings, not photos.")
         _draw_all(pictures)

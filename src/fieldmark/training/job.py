@@ -42,11 +42,16 @@ def run_job(request: Request, worker: Worker) -> None:
             return
 
         preprocessing = preprocessing_for(settings, backbone)
-        cache = stack.enter_context(closing(ArrayCache(settings.cache_mb * 2**20)))
+        # Features are read at every step, and the photos behind them only at the start.
+        for_photos = 0.25 if settings.fixed_views and not resolved.method.needs_pixels else 1
+        cache, features = (
+            stack.enter_context(closing(_cache(settings, share, worker)))
+            for share in (for_photos, 1 - for_photos)
+        )
         store = PhotoStore(root, preprocessing.decode_side, cache)
         used, skipped = photos.readable(splits, store, settings.skip_unreadable)
         assembly = assemble(
-            resolved, backbone, used, store, preprocessing, folder.checkpoints, worker
+            resolved, backbone, used, store, features, preprocessing, folder.checkpoints, worker
         )
         progress.say(_plan(settings, assembly, worker))
 
@@ -79,6 +84,10 @@ def run_job(request: Request, worker: Worker) -> None:
         worker.on_main(finish)
 
 
+def _cache(settings: Settings, share: float, worker: Worker) -> ArrayCache:
+    return ArrayCache(int(share * settings.cache_mb * 2**20), share / 2 / worker.ranks)
+
+
 def _identity(resolved: Resolved, root: Path, splits: Splits) -> dict[str, Any]:
     """What decides a run's result. Files count by their content, so they may move."""
     settings = resolved.settings
@@ -90,6 +99,7 @@ def _identity(resolved: Resolved, root: Path, splits: Splits) -> dict[str, Any]:
         identity["digest of the weights"] = photos.digest_of_file(Path(identity.pop("backbone")))
     source = getattr(inspect.getmodule(resolved.method), "__file__", None)
     if settings.method not in BUILT_IN and source:
+        identity["method"] = resolved.method.__qualname__
         identity["digest of the method's code"] = photos.digest_of_file(Path(source))
     return identity
 
@@ -103,9 +113,9 @@ def _plan(settings: Settings, assembly: Assembly, worker: Worker) -> str:
     length = f", {epochs} epoch{'s' * (epochs > 1)}" if epochs else ""
     changes = [f"crops of {settings.crop_area:.0%} or more"] * (settings.crop_area < 1)
     changes += ["mirror flips"] * settings.flip
-    views = " and ".join(changes) if changes and assembly.cached_views != 1 else "none"
-    if assembly.cached_views > 1:
-        views += f", {assembly.cached_views} fixed views a photo"
+    views = " and ".join(changes) if changes and settings.fixed_views != 1 else "none"
+    if settings.fixed_views > 1:
+        views += f", {settings.fixed_views} fixed views a photo"
     hardware = f"{worker.ranks} x " * (worker.ranks > 1) + worker.device.type
     return (
         f"Plan: {settings.method} on {settings.backbone} at {settings.size} px, tuning "

@@ -10,7 +10,7 @@ from fieldmark import progress
 from fieldmark.data.dataset import Sample, Splits
 from fieldmark.data.layouts import read_dataset
 from fieldmark.data.splits import make_splits
-from fieldmark.data.store import PhotoStore
+from fieldmark.data.store import PhotoStore, report_unreadable
 from fieldmark.data.threads import ahead
 from fieldmark.errors import FieldmarkError, some
 from fieldmark.training.settings import Settings
@@ -66,17 +66,7 @@ def readable(splits: Splits, store: PhotoStore, skip: bool) -> tuple[Splits, dic
     """The splits without the photos that cannot be decoded, if `skip` allows that; and those."""
     bad = store.unreadable([sample.path for sample in (*splits.train, *splits.val)], keep=True)
     bad |= store.unreadable([sample.path for sample in splits.test], keep=False)
-    if not bad:
-        return splits, bad
-    lines = [f"{store.root / path}: {reason}" for path, reason in bad.items()]
-    count = f"{len(bad):,} photo{'s' * (len(bad) > 1)}"
-    listed = some(lines, 10, "\n  ")
-    if not skip:
-        raise FieldmarkError(
-            f"Cannot read {count}:\n  {listed}\n"
-            "Replace or remove them, or add --skip-unreadable to train without them."
-        )
-    progress.say(f"Skipping {count}, listed in split.json:\n  {listed}")
+    report_unreadable([f"{store.root / path}: {reason}" for path, reason in bad.items()], skip)
     kept: dict[str, Any] = {
         name: tuple(sample for sample in samples if sample.path not in bad)
         for name, samples in by_split(splits).items()

@@ -7,13 +7,15 @@ from typing import Any
 
 from fieldmark import options
 from fieldmark.algorithms.base import Method
-from fieldmark.algorithms.registry import find_method
+from fieldmark.algorithms.registry import BUILT_IN, find_method
 from fieldmark.errors import FieldmarkError, suggest
 from fieldmark.runs.config_file import read_config
+from fieldmark.runs.files import user_path
 from fieldmark.training.recipes import Recipe, named_recipe
 from fieldmark.training.settings import Choices, Settings
 
 _OPTIONS = "options."
+_FOLLOWS = {"size": ("decode_side",), "backbone": ("architecture", "interpolation")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +37,8 @@ class Request:
     def resolve(self, weights_recipe: Recipe | None = None) -> Resolved:
         """The recipe of the weights is known only once they are loaded; a named one replaces it."""
         given = dict(self.given)
-        recipe_name = _text(given.get("recipe"))
-        recipe = named_recipe(recipe_name) if recipe_name else weights_recipe or Recipe({})
+        named = _plain(given.get("recipe"))
+        recipe = weights_recipe or Recipe({}) if named == "none" else named_recipe(named)
         chosen = given.pop("method", recipe.settings.get("method", Choices.method))
         name, method = find_method(chosen if isinstance(chosen, type) else str(chosen))
 
@@ -46,7 +48,7 @@ class Request:
         values = {**preset, **method.overrides(method_options), **typed, "method": name}
         settings = options.fill(Settings, values)
         if settings.data:
-            settings = replace(settings, data=str(Path(settings.data).expanduser().absolute()))
+            settings = replace(settings, data=str(user_path(settings.data).absolute()))
         return Resolved(settings=settings, method=method, options=method_options)
 
 
@@ -57,11 +59,35 @@ def merge(config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
         return typed
     stored = _flatten(read_config(config))
     if isinstance(stored.get("data"), str):
-        stored["data"] = config.parent / Path(stored["data"]).expanduser()
-    is_switch = "method" in typed and "method" in stored and typed["method"] != stored["method"]
-    if is_switch and find_method(typed["method"])[0] != find_method(str(stored["method"]))[0]:
-        stored = {key: value for key, value in stored.items() if not key.startswith(_OPTIONS)}
-    return {key: value for key, value in stored.items() if key not in typed} | typed
+        stored["data"] = config.parent / user_path(stored["data"])
+    outdated = _outdated(stored, typed) | typed.keys()
+    return {key: value for key, value in stored.items() if key not in outdated} | typed
+
+
+def _outdated(stored: Mapping[str, Any], typed: Mapping[str, Any]) -> set[str]:
+    """The config's keys that follow from a choice which a flag now changes."""
+
+    def changes(key: str) -> bool:
+        return key in stored and key in typed and _plain(stored[key]) != _plain(typed[key])
+
+    if changes("recipe"):
+        raise FieldmarkError(
+            f"The config has recipe = {stored['recipe']}, and its values would override those of "
+            f"{typed['recipe']}. Leave out --config or --recipe."
+        )
+    outdated = {key for choice, keys in _FOLLOWS.items() if changes(choice) for key in keys}
+    if changes("method"):
+        outdated |= {key for key in stored if key.startswith(_OPTIONS)}
+        for name in BUILT_IN.keys() & {_plain(stored["method"]), _plain(typed["method"])}:
+            method = find_method(name)[1]
+            outdated |= method.overrides(method.Options()).keys()
+    return outdated
+
+
+def _plain(value: Any) -> str:
+    """For comparing choices. A method of the user's own goes by its class's name."""
+    name = value.__qualname__ if isinstance(value, type) else str(value).rpartition(":")[2]
+    return name.strip().lower().replace("_", "-")
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -81,6 +107,8 @@ def _divide(
     """Run settings and method options. A later value replaces an earlier one."""
     setting_names = options.names(Settings)
     option_names = {each.lower(): each for each in options.names(method.Options)}
+    if clashes := option_names.keys() & setting_names:
+        raise FieldmarkError(f"{name}'s option '{min(clashes)}' is also a run setting. Rename it.")
     settings, method_options = {}, {}
     for key, value in values.items():
         bare = key.removeprefix(_OPTIONS).removeprefix(f"{name.replace('-', '_')}.")
@@ -97,7 +125,3 @@ def _divide(
                 "the method's options and the run settings."
             )
     return settings, method_options
-
-
-def _text(value: Any) -> str | None:
-    return None if str(value).strip().lower() == "none" else str(value)

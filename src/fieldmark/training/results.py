@@ -49,9 +49,9 @@ def publish(
     write_model(folder.path / MODEL, contents)
     folder.write(HISTORY, {"epochs": outcome.history})
 
+    model = Model(read_model(folder.path / MODEL), device)  # no run ends on a file that fails
     if splits.test:  # only now, when nothing is left to choose
         progress.say(f"Scoring {len(splits.test):,} test photos.")
-        model = Model(read_model(folder.path / MODEL), device)
         outputs["test"] = labelled_logits(model, root, splits.test)
 
     scores: dict[str, Any] = {"val": None, "test": None}

@@ -36,6 +36,11 @@ class Viewing:
         at_most=100,
     )
 
+    @property
+    def fixed_views(self) -> int:
+        """`cached_views`, which means nothing unless some blocks are frozen."""
+        return 0 if self.blocks == "all" else self.cached_views
+
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
