@@ -23,11 +23,13 @@ import torch
 
 import fieldmark
 from benchmarks.results import save
+from fieldmark.algorithms.registry import BUILT_IN
 from fieldmark.data.dataset import Sample
 from fieldmark.data.layouts import read_dataset
 
 PROTOREG = {"backbone": "resnet18.a1_in1k", "size": 160, "shots": 5, "epochs": 10}
 EVERY_METHOD = PROTOREG | {"size": 128, "epochs": 8}
+METHODS = [name for name in BUILT_IN if name != "auto"]
 SEEDS = (0, 1, 2)
 SPARE_PER_CLASS = 10
 
@@ -137,11 +139,10 @@ def protoreg(study: Study) -> dict[str, Any]:
 
 
 def methods(study: Study) -> dict[str, Any]:
-    names = [method["name"] for method in fieldmark.methods()]
-    table: dict[str, Any] = {name: {} for name in names}
+    table: dict[str, Any] = {name: {} for name in METHODS}
     for split in ("spare", "test"):
-        hits = dict(zip(names, study.hits(map(Cell, names), split), strict=True))
-        for name in names:
+        hits = dict(zip(METHODS, study.hits(map(Cell, METHODS), split), strict=True))
+        for name in METHODS:
             table[name][split] = against(hits[name], hits["ce"])
     return {"methods": table}
 

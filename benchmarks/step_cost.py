@@ -19,17 +19,16 @@ from unittest.mock import patch
 import torch
 
 import fieldmark
-from benchmarks.few_shot import EVERY_METHOD
+from benchmarks.few_shot import EVERY_METHOD, METHODS
 from benchmarks.results import in_fresh_process, save
 from fieldmark import Batch, ClassQueue, progress
 from fieldmark.data.cache import ArrayCache
-from fieldmark.data.store import PhotoStore
 from fieldmark.engine.stepper import Stepper
 from fieldmark.engine.worker import Hardware, Worker, launch
 from fieldmark.models.backbone import Backbone
 from fieldmark.runs.checkpoints import CheckpointFiles
-from fieldmark.training.assembly import assemble
-from fieldmark.training.backbone import choose_backbone, preprocessing_for
+from fieldmark.training.assembly import Workshop
+from fieldmark.training.backbone import choose_backbone
 from fieldmark.training.photos import read_splits
 from fieldmark.training.request import Request
 
@@ -45,10 +44,9 @@ def ready(name: str, data: Path, worker: Worker) -> tuple[Stepper, Batch]:
     request = Request(given=given, out=Path("unused"), overwrite=False, quiet=True)
     backbone, resolved = choose_backbone(request)
     root, splits = read_splits(resolved.settings, request.out)
-    inputs = preprocessing_for(resolved.settings, backbone)
-    store = PhotoStore(root, inputs.decode_side, ArrayCache(2**30))
-    unused = CheckpointFiles(request.out)
-    built = assemble(resolved, backbone, splits, store, store.cache, inputs, unused, worker)
+    cache, unused = ArrayCache(2**30), CheckpointFiles(request.out)
+    workshop = Workshop(root=root, photos=cache, features=cache, checkpoints=unused, worker=worker)
+    built = workshop.assemble(resolved, backbone, splits)
     method, loop = built.method.to(memory_format=torch.channels_last).eval(), built.loop
     if prelude := method.prelude():
         prelude.setup()
@@ -133,7 +131,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     data, figures = parser.parse_args().data, {}
-    for name in [method["name"] for method in fieldmark.methods()]:
+    for name in METHODS:
         figures[name] = in_fresh_process(measure, name, data)
         figures[name]["memory"] = figures[name]["peak_mb"] / figures["ce"]["peak_mb"]
         print(name, figures[name], flush=True)

@@ -59,10 +59,10 @@ def assemblies(monkeypatch):
     """The method, loop and shipped net of every run that this test finishes."""
     seen, fit = [], Assembly.fit
 
-    def recording(self):
-        net, outcome = fit(self)
-        seen.append(SimpleNamespace(method=self.method, loop=self.loop, net=net, outcome=outcome))
-        return net, outcome
+    def recording(self, *stage):
+        trained = fit(self, *stage)
+        seen.append(SimpleNamespace(loop=self.loop, **vars(trained)))
+        return trained
 
     monkeypatch.setattr(Assembly, "fit", recording)
     return seen

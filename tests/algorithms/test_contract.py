@@ -17,8 +17,9 @@ from fieldmark.options import fill, names
 from fieldmark.training.settings import Settings
 from tests.photo_sets import weights_of
 
+METHODS = [name for name in BUILT_IN if name != "auto"]  # which only plans others
 REFUSED = [("stochnorm", "vit")]
-CASES = [(m, kind) for m in BUILT_IN for kind in ("cnn", "vit") if (m, kind) not in REFUSED]
+CASES = [(m, kind) for m in METHODS for kind in ("cnn", "vit") if (m, kind) not in REFUSED]
 every_case = pytest.mark.parametrize(("method", "kind"), CASES)
 
 # So that these take steps, which can be interrupted and shared among ranks.
@@ -57,8 +58,8 @@ def assert_identical(first, second):
 
 
 def test_the_registry_holds_all_eighteen():
-    assert len(fieldmark.methods()) == len(BUILT_IN) == 18
-    assert AS_CE.keys() | CHANGES_MORE_THAN_THE_LOSS == BUILT_IN.keys()
+    assert len(fieldmark.methods()) - 1 == len(METHODS) == 18
+    assert AS_CE.keys() | CHANGES_MORE_THAN_THE_LOSS == set(METHODS)
 
 
 @pytest.mark.parametrize("method", BUILT_IN)
@@ -75,9 +76,9 @@ def test_options_are_described_and_the_space_is_valid(method):
 def test_the_engine_names_no_method():
     engine = Path(fieldmark.__file__).parent / "engine"
     source = "".join(path.read_text() for path in engine.glob("*.py"))
-    for method, class_name in BUILT_IN.items():
+    for method in METHODS:
         assert f'"{method}"' not in source
-        assert f"import {class_name}" not in source
+        assert f"import {BUILT_IN[method]}" not in source
 
 
 @every_case

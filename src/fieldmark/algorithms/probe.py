@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -39,8 +40,11 @@ class Probe(Method):
     space: ClassVar = {"probe_l2": L2_CHOICES}
     needs_pixels = False
 
+    l2: Tensor  # the exact solver's, once chosen
+
     def __init__(self, net: Net, options: ProbeOptions, task: Task) -> None:
         super().__init__(net, options, task)
+        self.register_buffer("l2", torch.zeros(()))
         self.patience = options.probe_patience or None
         if options.probe_solver == "exact":
             self.epochs = 0
@@ -65,18 +69,20 @@ class Probe(Method):
         head, train, val = self.net.head, self.task.train, self.task.val
         features = train.encode(self.net.features)
 
+        @cache
         def solve(l2: float) -> tuple[Tensor, Tensor]:
             has_bias = head.bias is not None
             return fit_logistic(features, train.labels, self.task.classes, l2, bias=has_bias)
 
+        l2 = self.options.probe_l2 or L2_WITHOUT_VALIDATION
         if self.options.probe_l2 is None and len(val):
             held_out = val.encode(self.net.features)
-            weight, bias = min(
-                map(solve, L2_CHOICES),
-                key=lambda fit: cross_entropy(linear(held_out, *fit), val.labels).item(),
+            l2 = min(
+                L2_CHOICES,
+                key=lambda l2: cross_entropy(linear(held_out, *solve(l2)), val.labels).item(),
             )
-        else:
-            weight, bias = solve(self.options.probe_l2 or L2_WITHOUT_VALIDATION)
+        weight, bias = solve(l2)
+        self.l2.fill_(l2)
         with torch.no_grad():
             head.weight.copy_(weight)
             if head.bias is not None:

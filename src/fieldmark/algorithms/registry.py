@@ -16,6 +16,7 @@ from fieldmark.errors import FieldmarkError, suggest
 ENTRY_POINT_GROUP = "fieldmark.methods"
 
 BUILT_IN = {
+    "auto": "Auto",
     "ce": "CE",
     "scratch": "Scratch",
     "probe": "Probe",

@@ -35,6 +35,9 @@ def train(
         Path | None, Argument(help="Class folders, a label table, or a benchmark's folder.")
     ] = None,
     method: Method = None,
+    budget: Annotated[
+        str | None, Option(help="Train for this long, such as 10m, with --method auto.")
+    ] = None,
     backbone: Backbone = None,
     architecture: Annotated[
         str | None,
@@ -61,6 +64,7 @@ def train(
     settings = _settings(
         assignments,
         data=data,
+        budget=budget,
         method=method,
         backbone=backbone,
         architecture=architecture,

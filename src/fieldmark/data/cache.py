@@ -34,6 +34,9 @@ class ArrayCache:
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (see close)
         self._lock = threading.Lock()
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
     def put(self, key: Hashable, array: NDArray[Any]) -> bool:
         """Store a copy; False if there is no room."""
         with self._lock:

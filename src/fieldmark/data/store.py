@@ -20,11 +20,11 @@ class PhotoStore:
         self.cache = cache
 
     def get(self, path: str) -> Image.Image:
-        pixels = self.cache.get(path)
+        pixels = self.cache.get((path, self.short_side))
         if pixels is not None:
             return Image.fromarray(pixels)
         photo = decode(self.root / path, self.short_side)
-        self.cache.put(path, np.asarray(photo))
+        self.cache.put((path, self.short_side), np.asarray(photo))
         return photo
 
     def unreadable(self, paths: Sequence[str], *, keep: bool) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """A split's photos as tensors: cut from the pixels, or read from the frozen blocks' cache."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -83,11 +83,15 @@ class PixelInputs:
 class PrefixInputs:
     """The frozen blocks' output for a few views of each photo; the first is the evaluation view."""
 
-    def __init__(self, pixels: PixelInputs, prefix: nn.Module, cache: ArrayCache) -> None:
+    def __init__(
+        self, pixels: PixelInputs, prefix: nn.Module, cache: ArrayCache, weights: Hashable
+    ) -> None:
+        """`weights` tells this prefix from the others that may use the cache."""
         self.pixels = pixels
         self.prefix = prefix
         self.cache = cache
         self.worker = pixels.worker
+        self._source = repr((weights, pixels.preprocessing, pixels.augmentation, pixels.seed))
 
     def fill(self, description: str) -> None:
         """Encode ahead in fixed chunks: a resumed run then reads the same bits as an unbroken."""
@@ -95,6 +99,7 @@ class PrefixInputs:
         views = [
             View(photo, lap or None) for lap in range(self.pixels.fixed_views) for photo in photos
         ]
+        views = [view for view in views if self._key(view) not in self.cache]
         requests = list(chunks(views, inference_batch(self.worker.device)))
         with progress.bar(description, len(views)) as advance:
             for request, images in zip(requests, self.pixels.load_exactly(requests), strict=True):
@@ -115,8 +120,8 @@ class PrefixInputs:
                 rows = [next(encoded) if row is None else row for row in rows]
             yield self.worker.put(torch.from_numpy(np.array(rows))).float()
 
-    def _key(self, view: View) -> tuple[str, int | None, int]:
-        return self.pixels.paths[view.photo], view.lap, view.number
+    def _key(self, view: View) -> Hashable:
+        return self._source, self.pixels.paths[view.photo], view.lap, view.number
 
     @torch.no_grad()
     def _encode(self, images: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ FORMAT = 1  # of the folder as a whole
 IDENTITY = "run.json"
 CONFIG = "config.toml"
 SPLIT = "split.json"
+PLAN = "plan.json"
 MODEL = "model.safetensors"
 HISTORY = "history.json"
 OUTPUTS = "outputs.safetensors"
@@ -57,7 +58,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise FieldmarkError(f"{self.path} is a file. Give --out a folder.")
         if not (self.path / IDENTITY).exists():
-            ours = [self.path / name for name in (CONFIG, SPLIT, *_RESULTS)]
+            ours = [self.path / name for name in (CONFIG, SPLIT, PLAN, *_RESULTS)]
             found = [path.name for path in (*ours, *self.checkpoints.paths()) if path.exists()]
             if found:
                 raise FieldmarkError(
@@ -67,12 +68,13 @@ class RunFolder:
             return False
         if self.overwrite:
             return False
-        is_finished = (self.path / METRICS).exists() and (self.path / MODEL).exists()
+        is_finished = (self.path / METRICS).exists() and self.has_model()
         differences = self._differences()
         has_results = any((self.path / name).exists() for name in _RESULTS)
         if differences and (has_results or self.checkpoints.paths()):
+            state = "a finished" if (self.path / METRICS).exists() else "an unfinished"
             raise FieldmarkError(
-                f"{self.path} holds {'a finished' if has_results else 'an unfinished'} run that "
+                f"{self.path} holds {state} run that "
                 f"differs from this one: {some(differences, separator='; ')}. Give --out another "
                 "folder, or add --overwrite to replace it."
             )
@@ -80,7 +82,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, config: str, split: Mapping[str, Any]) -> Iterator[None]:
-        """Lock the folder and make it this run's. Checkpoints stay if they are this run's."""
+        """Lock the folder and make it this run's. What it left unfinished stays."""
         lock = FileLock(self.path / ".lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -93,16 +95,25 @@ class RunFolder:
             raise unwritable(self.path, error) from error
         try:
             self.is_done()  # another run may have come and gone since the first look
-            if self._differences():
+            if self._differences() or (self.path / METRICS).exists():
                 self.checkpoints.remove()
-            for name in _RESULTS:
-                (self.path / name).unlink(missing_ok=True)
+                for name in (*_RESULTS, PLAN):
+                    (self.path / name).unlink(missing_ok=True)
             self.write(IDENTITY, {"identity": self.identity})
             self.write(SPLIT, split)
-            write_bytes(self.path / CONFIG, config.encode(errors="backslashreplace"))
+            self.write_config(config)
             yield
         finally:
             lock.release()
+
+    def has_model(self) -> bool:
+        return (self.path / MODEL).exists()
+
+    def read(self, name: str) -> dict[str, Any]:
+        return _read(self.path / name)
+
+    def write_config(self, config: str) -> None:
+        write_bytes(self.path / CONFIG, config.encode(errors="backslashreplace"))
 
     def write(self, name: str, content: Mapping[str, Any]) -> None:
         write_json(self.path / name, {"format": FORMAT, **content})

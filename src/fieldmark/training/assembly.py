@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -20,87 +21,123 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.net import Net
 from fieldmark.parts.front_door import FrontDoor
+from fieldmark.training.backbone import preprocessing_for
 from fieldmark.training.request import Resolved
 from fieldmark.training.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained:
+    net: Net  # whole, where the method may hold only its top blocks
+    method: Method
+    outcome: Outcome
+    resolved: Resolved
+    preprocessing: Preprocessing
 
 
 @dataclass(frozen=True, kw_only=True)
 class Assembly:
     method: Method
     loop: Loop
-    backbone: Backbone  # whole, where the method may hold only its top blocks
+    backbone: Backbone
+    resolved: Resolved
+    preprocessing: Preprocessing
 
-    def fit(self) -> tuple[Net, Outcome]:
-        """Train, and return the whole net."""
+    def fit(self, stage: str = "tuning") -> Trained:
         device = self.loop.worker.device
         self.backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         for name, feed in (("training", self.loop.train), ("validation", self.loop.val)):
             if isinstance(feed.inputs, PrefixInputs):
                 feed.inputs.fill(f"Encoding {name} photos")
-        outcome = self.loop.fit(self.method)
-        return Net(self.backbone, self.method.net.head, self.method.net.neck), outcome
-
-
-def assemble(
-    resolved: Resolved,
-    backbone: Backbone,
-    splits: Splits,
-    store: PhotoStore,
-    features: ArrayCache,
-    preprocessing: Preprocessing,
-    checkpoints: Checkpoints,
-    worker: Worker,
-) -> Assembly:
-    """Cheap: nothing is encoded, written or moved to the device before `fit`."""
-    settings = resolved.settings
-    halves = None
-    if settings.blocks != "all":
-        backbone.freeze(settings.blocks)
-        if settings.fixed_views and not resolved.method.needs_pixels:
-            halves = backbone.split(settings.blocks)
-    augmentation = Augmentation(
-        crop_area=settings.crop_area, crop_shape=settings.crop_shape, flip=settings.flip
-    )
-    index = {name: number for number, name in enumerate(splits.classes)}
-
-    def feed(samples: Sequence[Sample], views: int) -> Feed:
-        paths = [sample.path for sample in samples]
-        pixels = PixelInputs(
-            store, paths, preprocessing, augmentation, settings.seed, worker, views
+        return Trained(
+            outcome=self.loop.fit(self.method, stage),
+            net=Net(self.backbone, self.method.net.head, self.method.net.neck),
+            method=self.method,
+            resolved=self.resolved,
+            preprocessing=self.preprocessing,
         )
-        inputs: Inputs = pixels if halves is None else PrefixInputs(pixels, halves[0], features)
-        return Feed(inputs, [index[sample.label] for sample in samples], worker)
 
-    order = _order(settings, len(splits.train), worker.ranks)
-    train, val = feed(splits.train, settings.fixed_views), feed(splits.val, 1)
-    task = Task(
-        classes=len(index),
-        train=train,
-        val=val,
-        image_size=preprocessing.size,
-        batch_size=settings.batch_size,
-        epochs=settings.epochs,
-        steps_per_epoch=order.steps,
-    )
-    seed_torch(settings.seed)
-    net = Net(backbone if halves is None else halves[1], nn.Linear(backbone.dim, len(index)))
-    loop = Loop(
-        worker=worker, settings=settings, order=order, train=train, val=val, checkpoints=checkpoints
-    )
-    top = net.backbone
-    method = resolved.method(net, resolved.options, task)
-    shipped = method.net
-    is_plain = type(shipped) is Net and type(shipped.head) is nn.Linear
-    if not (is_plain and shipped.backbone is top and isinstance(shipped.neck, FrontDoor | None)):
+
+@dataclass(frozen=True, kw_only=True)
+class Workshop:
+    """What every training of one run shares."""
+
+    root: Path
+    photos: ArrayCache
+    features: ArrayCache
+    checkpoints: Checkpoints
+    worker: Worker
+
+    def store(self, settings: Settings) -> PhotoStore:
+        assert settings.decode_side is not None
+        return PhotoStore(self.root, settings.decode_side, self.photos)
+
+    def assemble(
+        self, resolved: Resolved, backbone: Backbone, splits: Splits, head: nn.Linear | None = None
+    ) -> Assembly:
+        """Cheap: nothing is encoded, written or moved to the device before `fit`."""
+        settings, worker = resolved.settings, self.worker
+        prefix, top = None, backbone
+        if settings.blocks != "all":
+            backbone.freeze(settings.blocks)
+            if settings.fixed_views and not resolved.method.needs_pixels:
+                prefix, top = backbone.split(settings.blocks) or (None, backbone)
+        preprocessing = preprocessing_for(settings, backbone)
+        augmentation = Augmentation(
+            crop_area=settings.crop_area, crop_shape=settings.crop_shape, flip=settings.flip
+        )
+        index = {name: number for number, name in enumerate(splits.classes)}
+
+        def feed(samples: Sequence[Sample], views: int) -> Feed:
+            paths, store = [sample.path for sample in samples], self.store(settings)
+            pixels = PixelInputs(
+                store, paths, preprocessing, augmentation, settings.seed, worker, views
+            )
+            inputs: Inputs = pixels
+            if prefix is not None:
+                weights = (settings.backbone, settings.blocks, resolved.method.pretrained)
+                inputs = PrefixInputs(pixels, prefix, self.features, weights)
+            return Feed(inputs, [index[sample.label] for sample in samples], worker)
+
+        order = _order(settings, len(splits.train), worker.ranks)
+        train, val = feed(splits.train, settings.fixed_views), feed(splits.val, 1)
+        task = Task(
+            classes=len(index),
+            train=train,
+            val=val,
+            image_size=preprocessing.size,
+            batch_size=settings.batch_size,
+            epochs=settings.epochs,
+            steps_per_epoch=order.steps,
+        )
+        seed_torch(settings.seed)
+        net = Net(top, head or nn.Linear(backbone.dim, len(index)))
+        method = resolved.method(net, resolved.options, task)
+        _check_net(method.net, top, settings.method)
+        loop = Loop(
+            worker=worker,
+            settings=settings,
+            order=order,
+            train=train,
+            val=val,
+            checkpoints=self.checkpoints,
+        )
+        return Assembly(
+            method=method,
+            loop=loop,
+            backbone=backbone,
+            resolved=resolved,
+            preprocessing=preprocessing,
+        )
+
+
+def _check_net(net: Net, backbone: Backbone, method: str) -> None:
+    is_plain = type(net) is Net and type(net.head) is nn.Linear
+    if not (is_plain and net.backbone is backbone and isinstance(net.neck, FrontDoor | None)):
         raise FieldmarkError(
-            f"{settings.method} replaces a part of `net` with one that a model file cannot hold. "
+            f"{method} replaces a part of `net` with one that a model file cannot hold. "
             "Keep the backbone and a plain nn.Linear head there, and other layers in the method."
         )
-    return Assembly(
-        method=method,
-        loop=loop,
-        backbone=backbone,
-    )
 
 
 def _order(settings: Settings, photos: int, ranks: int) -> Order:

@@ -2,16 +2,17 @@
 
 import inspect
 import time
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fieldmark import progress
+from fieldmark.algorithms.auto import Auto
 from fieldmark.algorithms.registry import BUILT_IN
 from fieldmark.data.cache import ArrayCache
 from fieldmark.data.dataset import Splits
-from fieldmark.data.store import PhotoStore
 from fieldmark.engine.loop import seed_torch
 from fieldmark.engine.worker import Hardware, Worker
 from fieldmark.models.names import is_file_name
@@ -19,8 +20,9 @@ from fieldmark.options import names
 from fieldmark.runs.config_file import config_text
 from fieldmark.runs.folder import RunFolder
 from fieldmark.training import photos
-from fieldmark.training.assembly import Assembly, assemble
-from fieldmark.training.backbone import choose_backbone, preprocessing_for
+from fieldmark.training.assembly import Assembly, Trained, Workshop
+from fieldmark.training.auto.climb import Climb
+from fieldmark.training.backbone import choose_backbone
 from fieldmark.training.request import Request, Resolved
 from fieldmark.training.results import publish
 from fieldmark.training.settings import Settings
@@ -41,51 +43,62 @@ def run_job(request: Request, worker: Worker) -> None:
             progress.say(f"{request.out} already holds this run, finished.")
             return
 
-        preprocessing = preprocessing_for(settings, backbone)
-        # Features are read at every step, and the photos behind them only at the start.
-        for_photos = 0.25 if settings.fixed_views and not resolved.method.needs_pixels else 1
-        cache, features = (
-            stack.enter_context(closing(_cache(settings, share, worker)))
-            for share in (for_photos, 1 - for_photos)
-        )
-        store = PhotoStore(root, preprocessing.decode_side, cache)
-        used, skipped = photos.readable(splits, store, settings.skip_unreadable)
-        assembly = assemble(
-            resolved, backbone, used, store, features, preprocessing, folder.checkpoints, worker
-        )
-        progress.say(_plan(settings, assembly, worker))
-
-        config = config_text(asdict(settings), asdict(resolved.options))
+        workshop = stack.enter_context(_workshop(resolved, root, folder, worker))
+        used, skipped = photos.readable(splits, workshop.store(settings), settings.skip_unreadable)
+        fit: Callable[[], Trained]
+        if resolved.method is Auto:
+            climb = Climb(request, resolved, used, workshop, folder, started)
+            config, fit = climb.config(), climb.run
+        else:
+            assembly = workshop.assemble(resolved, backbone, used)
+            progress.say(_plan(settings, assembly, worker))
+            config, fit = config_text(asdict(settings), asdict(resolved.options)), assembly.fit
         record = photos.split_record(root, used, skipped)
         worker.on_main(lambda: stack.enter_context(folder.claimed(config, record)))
-        net, outcome = assembly.fit()
+        try:
+            trained = fit()
+        except KeyboardInterrupt:
+            usable = f" The best model so far is in {request.out}." * folder.has_model()
+            progress.say(f"Stopped.{usable} Run the same command again to go on.")
+            raise
+        training_seconds = time.perf_counter() - started
 
         def finish() -> None:
-            scores = publish(
-                folder,
-                net,
-                outcome,
-                method=settings.method,
-                root=root,
-                splits=used,
-                preprocessing=preprocessing,
-                device=worker.device,
-            )
+            scores = publish(folder, trained, root, used, worker.device)
             metrics = {
                 "method": settings.method,
-                "backbone": settings.backbone,
+                "backbone": trained.resolved.settings.backbone,
                 "classes": used.classes,
                 "counts": {name: len(each) for name, each in photos.by_split(used).items()},
                 "seconds": time.perf_counter() - started,
-                "kept_epoch": outcome.kept_epoch,
+                "training_seconds": training_seconds,
+                "kept_epoch": trained.outcome.kept_epoch,
             }
             folder.finish(metrics | scores)
 
         worker.on_main(finish)
 
 
-def _cache(settings: Settings, share: float, worker: Worker) -> ArrayCache:
-    return ArrayCache(int(share * settings.cache_mb * 2**20), share / 2 / worker.ranks)
+@contextmanager
+def _workshop(
+    resolved: Resolved, root: Path, folder: RunFolder, worker: Worker
+) -> Iterator[Workshop]:
+    settings, method = resolved.settings, resolved.method
+
+    def cache(share: float) -> closing[ArrayCache]:
+        return closing(ArrayCache(int(share * settings.cache_mb * 2**20), share / 2 / worker.ranks))
+
+    # Features are read at every step, and the photos behind them only at the start.
+    has_features = method is Auto or (settings.fixed_views and not method.needs_pixels)
+    share = 0.75 if has_features else 0
+    with cache(1 - share) as decoded, cache(share) as features:
+        yield Workshop(
+            root=root,
+            photos=decoded,
+            features=features,
+            checkpoints=folder.checkpoints,
+            worker=worker,
+        )
 
 
 def _identity(resolved: Resolved, root: Path, splits: Splits) -> dict[str, Any]:

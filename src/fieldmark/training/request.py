@@ -39,7 +39,8 @@ class Request:
         given = dict(self.given)
         named = _plain(given.get("recipe"))
         recipe = weights_recipe or Recipe({}) if named == "none" else named_recipe(named)
-        chosen = given.pop("method", recipe.settings.get("method", Choices.method))
+        usual = "auto" if "budget" in given else recipe.settings.get("method", Choices.method)
+        chosen = given.pop("method", usual)
         name, method = find_method(chosen if isinstance(chosen, type) else str(chosen))
 
         preset, preset_options = _divide(recipe.values(name), name, method)
@@ -76,6 +77,8 @@ def _outdated(stored: Mapping[str, Any], typed: Mapping[str, Any]) -> set[str]:
             f"{typed['recipe']}. Leave out --config or --recipe."
         )
     outdated = {key for choice, keys in _FOLLOWS.items() if changes(choice) for key in keys}
+    if "budget" in typed:
+        outdated.add(f"{_OPTIONS}steps")
     if changes("method"):
         outdated |= {key for key in stored if key.startswith(_OPTIONS)}
         for name in BUILT_IN.keys() & {_plain(stored["method"]), _plain(typed["method"])}:
@@ -116,6 +119,8 @@ def _divide(
             settings[key] = value
         elif bare in option_names:
             method_options[option_names[bare]] = value
+        elif bare == "budget":
+            raise FieldmarkError(f"--budget is for --method auto. For {name}, give --epochs.")
         elif bare in setting_names:
             raise FieldmarkError(f"{bare} is a run setting: put it above [options] in the config.")
         else:

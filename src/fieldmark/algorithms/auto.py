@@ -1,0 +1,42 @@
+"""The options of `auto`. It is no loss: training/auto plans it as a series of other methods."""
+
+import re
+from dataclasses import dataclass
+
+from fieldmark.algorithms.base import Method
+from fieldmark.options import option
+
+_NUMBER = r"(\d+(?:\.\d+)?)\s*"
+_DURATION = re.compile(
+    rf"(?:{_NUMBER}h(?:ours?|rs?)?\s*)?(?:{_NUMBER}m(?:in(?:ute)?s?)?\s*)?"
+    rf"(?:{_NUMBER}s(?:ec(?:ond)?s?)?)?"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AutoOptions:
+    budget: str = option("10m", "the time for training, such as 90s, 10m or 1h30m")
+    steps: tuple[str, ...] = option(
+        (), "a fixed plan, in place of the clock: each step is METHOD KEY=VALUE ..."
+    )
+    use_validation: bool = option(True, "in the end, learn from the validation photos too")
+
+    def __post_init__(self) -> None:
+        if not self.seconds:
+            raise ValueError(
+                f"The budget must be a time with its unit, such as 90s, 10m or 1h30m, not "
+                f"'{self.budget}'."
+            )
+
+    @property
+    def seconds(self) -> float:
+        match = _DURATION.fullmatch(self.budget.strip().lower())
+        amounts = match.groups("0") if match else ()
+        return sum(float(amount) * 60 ** (2 - place) for place, amount in enumerate(amounts))
+
+
+class Auto(Method):
+    """A probe, then as much ProtoReg as --budget allows; keeps what validates best."""
+
+    Options = AutoOptions
+    needs_pixels = False

@@ -1,0 +1,1 @@
+"""`--method auto`: the best model that the time allows."""

@@ -1,0 +1,50 @@
+"""How fast this machine runs a backbone."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fieldmark.engine.worker import Worker
+from fieldmark.models.backbone import Backbone
+from fieldmark.models.devices import inference_batch
+
+
+class Speed(NamedTuple):
+    """Seconds a photo."""
+
+    prefix: float  # through the frozen blocks, if their output can be cached
+    forward: float  # through the rest
+    step: float  # through the rest and back
+
+
+def measure(backbone: Backbone, blocks: int, batch_size: int, worker: Worker) -> Speed:
+    """Time noise through `backbone`, which is of no use for training afterwards."""
+    backbone.to(worker.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+    backbone.freeze(blocks)
+    prefix, top = backbone.split(blocks) or (nn.Identity(), backbone)
+    side, count = backbone.inputs.size, inference_batch(worker.device)
+    images = torch.randn(count, side, side, 3, device=worker.device).permute(0, 3, 1, 2)
+
+    def timed(function: Callable[[Tensor], Tensor], inputs: Tensor) -> tuple[float, Tensor]:
+        # A GPU tunes its kernels to each shape; a CPU only needs its threads started.
+        for rows in (inputs[:2] if worker.device.type == "cpu" else inputs, inputs):
+            started = time.perf_counter()
+            with worker.autocast():
+                output = function(rows)
+            output.sum().item()  # waits for the device
+        return (time.perf_counter() - started) / len(inputs), output
+
+    def step(inputs: Tensor) -> Tensor:
+        features = top(inputs)
+        features.mean().backward()
+        return features
+
+    with torch.no_grad():
+        to_cache, cached = timed(prefix, images)
+        forward, _ = timed(top, cached.float())
+    top.train()
+    batch = cached.float()[torch.arange(batch_size, device=worker.device) % count]
+    return Speed(to_cache, forward, timed(step, batch)[0] if blocks else 0.0)
