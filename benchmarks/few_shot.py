@@ -28,7 +28,8 @@ from fieldmark.data.dataset import Sample
 from fieldmark.data.layouts import read_dataset
 
 PROTOREG = {"backbone": "resnet18.a1_in1k", "size": 160, "shots": 5, "epochs": 10}
-EVERY_METHOD = PROTOREG | {"size": 128, "epochs": 8}
+# The last epoch: choosing one by 50 photos would add more noise than most methods differ by.
+EVERY_METHOD = PROTOREG | {"size": 128, "epochs": 8, "select": "last"}
 METHODS = [name for name in BUILT_IN if name != "auto"]
 SEEDS = (0, 1, 2)
 SPARE_PER_CLASS = 10

@@ -65,7 +65,7 @@ def test_what_the_user_gives_is_kept_and_no_validation_means_no_tuning():
     pinned = {"backbone": "dinov2-small", "size": 224, "epochs": 3, "blocks": 1}
     assert (
         plan_for(1e6, **pinned).steps()[1]
-        == "protoreg-lp size=224 blocks=1 cached_views=4 epochs=3"
+        == "protoreg-lp size=224 blocks=1 cached_views=4 epochs=3 select=last"
     )
     assert plan_for(1e6, (500, 0)).steps() == ("probe size=224 blocks=0 cached_views=1",)
 

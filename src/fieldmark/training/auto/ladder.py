@@ -81,10 +81,11 @@ class Plan:
         probe = _step("probe", self.probe, cached_views=1)
         if self.rung is None:
             return (probe,)
-        length = {"cached_views": self.rung.cached_views, "epochs": self.epochs}
+        # A short run is at its best once the rate has fallen; a few photos would pick by chance.
+        more = {"cached_views": self.rung.cached_views, "epochs": self.epochs, "select": "last"}
         if self.rung.backbone != self.probe.backbone:
-            return probe, _step("protoreg-lp", self.rung, **length, backbone=self.rung.backbone)
-        return probe, _step("protoreg-lp", self.rung, **length)
+            more["backbone"] = self.rung.backbone
+        return probe, _step("protoreg-lp", self.rung, **more)
 
 
 def final_epochs(epochs: int) -> int:
