@@ -52,7 +52,14 @@ TRIES: dict[str, list[dict[str, float]]] = {
 }
 
 # Variants that look into methods which fell below `ce`. They never see the test photos.
-FOLLOW_UP: list[tuple[str, dict[str, Any]]] = []
+FOLLOW_UP: list[tuple[str, dict[str, Any]]] = [
+    ("concept-tuning-rare", {"image_weight": 0.1, "patch_weight": 0.1}),
+    ("concept-tuning-rare", {"patch_weight": 0}),
+    ("co-tuning", {"weight": 0.5}),
+    ("dr-tune", {"weight": 0.1}),
+    ("l2-sp", {"weight": 0.1}),
+    ("ce", {"lr": 3e-4}),
+]
 
 
 @dataclass(frozen=True)
