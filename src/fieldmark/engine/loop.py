@@ -151,7 +151,8 @@ class Loop:
             "outcome": vars(outcome),
         }
         self.worker.on_main(lambda: self.checkpoints.save(stage, state))
-        progress.say(_describe(outcome.history[-1], method.epochs))
+        if record or scores:
+            progress.say(_describe(outcome.history[-1], method.epochs))
 
     def _validate(self, method: Method) -> tuple[Tensor, dict[str, float]]:
         names: list[str] = []
