@@ -48,7 +48,7 @@ class Stepper:
         if not values or not all(isinstance(term, Tensor) and term.ndim == 0 for term in values):
             raise FieldmarkError(
                 f"{type(self.method).__name__}.forward must return a dict of scalar tensors, "
-                'such as {"ce": loss}.'
+                'such as {"term": loss}.'
             )
         return torch.stack(values).sum()
 
