@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class FieldmarkError(Exception):
@@ -18,3 +19,12 @@ def some(items: Sequence[object], most: int = 5, separator: str = ", ") -> str:
     """The first few items, and how many more there are."""
     shown = separator.join(str(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown}{separator}and {len(items) - most:,} more"
+
+
+def require(extra: str, purpose: str, *modules: str) -> None:
+    """Refuse with the install command unless every module of an extra is there."""
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise FieldmarkError(
+            f"{purpose} needs {' and '.join(missing)}. In fieldmark's folder, run: "
+            f'pip install ".[{extra}]"'
+        )
