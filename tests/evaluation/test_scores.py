@@ -54,6 +54,6 @@ def test_a_few_right_answers_give_neither_certainty_nor_thresholds():
     logits, labels = 20 * torch.eye(4), torch.arange(4)
     calibration = calibrate(logits, labels)
     assert calibration.probabilities(logits).max() < 0.9
-    assert (calibration.candidate_floor, calibration.unknown_below) == (None, 0)
+    assert (calibration.candidate_floor, calibration.unknown_below) == (None, None)
     ranked = torch.tensor([[0.95, 0.05, 0], [0.5, 0.45, 0.05]])
     assert Calibration().candidate_counts(ranked).tolist() == [1, 2]

@@ -97,7 +97,7 @@ def test_a_file_that_is_not_a_model_is_refused(trained, tiny, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "Upgrade fieldmark"),
+        ({"format": 99}, "Upgrade fieldmark"),
         ({"classes": ["one", "two"]}, "damaged"),
         ({"backbone": {"architecture": "local-dir:.", "size": 32}}, "damaged"),
         ({"calibration": {"temperature": "hot"}}, "damaged"),

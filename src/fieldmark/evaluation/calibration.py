@@ -1,35 +1,103 @@
-"""Confidence that means what it says, fitted on validation photos."""
+"""Confidence that means what it says, fitted on held-out photos."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-MISS_RATE = 0.1  # of the candidate sets
+from fieldmark.errors import FieldmarkError
+from fieldmark.options import option
+
+COVERAGE = 0.9  # of the candidate sets
 UNKNOWN_RATE = 0.05  # of photos that do belong to a class
+_ROUNDING = 1e-9  # 1 - 0.9 is a little less than a tenth
 
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
     photos: int = 0  # that it was fitted on
-    temperature: float = 1.0
+    temperature: float = option(1.0, "divides the logits", above=0)
+    coverage: float = COVERAGE
+    unknown_rate: float = UNKNOWN_RATE
     candidate_floor: float | None = None  # None: too few photos to set one
-    unknown_below: float = 0.0
+    unknown_below: float | None = None  # likewise
+    # Of the held-out photos, in rising order, so that other rates can be chosen. Not in format 1.
+    truths: tuple[float, ...] = ()  # the probability of the true class
+    familiarities: tuple[float, ...] = ()
+    added_classes: int = 0  # since it was fitted
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return (logits.double() / self.temperature).softmax(1)
 
     def candidate_counts(self, ranked: Tensor) -> Tensor:
-        """How many of each row's probabilities, in falling order, are candidates."""
+        """How many of each row's probabilities, in falling order, are candidates.
+
+        It may be none: a set that always held the label could cover no less than top-1 does.
+        """
         if self.candidate_floor is None:
-            return (ranked.cumsum(1) < 1 - MISS_RATE).sum(1) + 1
-        return (ranked >= self.candidate_floor).sum(1).clamp_min(1)
+            return (ranked.cumsum(1) < self.coverage).sum(1) + 1
+        return (ranked >= self.candidate_floor).sum(1).clamp_min(0 if self.truths else 1)
+
+    def is_unknown(self, familiarity: Tensor) -> Tensor:
+        return familiarity < (-math.inf if self.unknown_below is None else self.unknown_below)
+
+    def at(self, coverage: float = COVERAGE, unknown_rate: float = UNKNOWN_RATE) -> Self:
+        """With both thresholds set, as split-conformal quantiles, for these rates."""
+        if not 0 < coverage < 1:
+            raise FieldmarkError(
+                f"coverage is a share such as 0.9, above 0 and below 1: {coverage}."
+            )
+        if not 0 <= unknown_rate < 1:
+            raise FieldmarkError(
+                f"unknown_rate is a share such as 0.05, from 0 to below 1: {unknown_rate}."
+            )
+        if self.photos and not self.truths:
+            if (coverage, unknown_rate) == (self.coverage, self.unknown_rate):
+                return self
+            raise FieldmarkError(
+                "This model is of format 1, whose coverage and unknown rate are fixed. "
+                "Leave them out, or train it again."
+            )
+        floor = _low_quantile(self.truths, 1 - coverage)
+        return replace(
+            self,
+            coverage=coverage,
+            unknown_rate=unknown_rate,
+            # A class that is as likely as the coverage asked for is never ruled out.
+            candidate_floor=None if floor is None else min(floor, coverage),
+            unknown_below=_low_quantile(self.familiarities, unknown_rate),
+        )
+
+    def notes(self) -> list[str]:
+        """Which of the rates are not guaranteed, and why."""
+        notes = []
+        has = f"held-out photos, and this model had {self.photos:,}"
+        if not self.photos:
+            notes.append("No photos were held out, so the confidence is not calibrated.")
+        if self.candidate_floor is None:
+            notes.append(
+                f"The candidates come with no guarantee: {100 * self.coverage:g}% coverage needs "
+                f"{_fewest_photos(1 - self.coverage):,} {has}."
+            )
+        if self.unknown_rate and self.photos < _fewest_photos(self.unknown_rate):
+            notes.append(
+                f"No photo is flagged as unknown: a rate of {100 * self.unknown_rate:g}% needs "
+                f"{_fewest_photos(self.unknown_rate):,} {has}."
+            )
+        if self.photos and self.added_classes:
+            notes.append(
+                "Classes were added after calibration, so the confidence, the candidates and the "
+                "unknown flag come with no guarantee. Training on all classes restores it."
+            )
+        return notes
 
 
-def calibrate(logits: Tensor, labels: Tensor) -> Calibration:
-    """Fit the temperature, then both thresholds as split-conformal quantiles."""
+def calibrate(logits: Tensor, labels: Tensor, familiarity: Tensor | None = None) -> Calibration:
+    """Fit the temperature and both thresholds. With no `familiarity`, the confidence serves."""
     logits, photos = logits.double(), len(labels)
     # Smoothing by one photo keeps a small set without mistakes from giving full certainty.
     smoothing = 1 / (photos + 1)
@@ -38,15 +106,20 @@ def calibrate(logits: Tensor, labels: Tensor) -> Calibration:
         key=lambda t: cross_entropy(logits / t, labels, label_smoothing=smoothing).item(),
     )
     probabilities = (logits / temperature).softmax(1)
+    familiarity = probabilities.amax(1) if familiarity is None else familiarity
     return Calibration(
         photos=photos,
         temperature=temperature,
-        candidate_floor=_low_quantile(probabilities.gather(1, labels[:, None])[:, 0], MISS_RATE),
-        unknown_below=_low_quantile(probabilities.amax(1), UNKNOWN_RATE) or 0.0,
-    )
+        truths=tuple(sorted(probabilities.gather(1, labels[:, None])[:, 0].tolist())),
+        familiarities=tuple(sorted(familiarity.tolist())),
+    ).at()
 
 
-def _low_quantile(values: Tensor, rate: float) -> float | None:
+def _low_quantile(rising: Sequence[float], rate: float) -> float | None:
     """A value that a new draw falls below with probability at most `rate`, if there is one."""
-    rank = math.floor(rate * (len(values) + 1))
-    return values.kthvalue(rank).values.item() if rank else None
+    rank = min(math.floor(rate * (len(rising) + 1) + _ROUNDING), len(rising))
+    return rising[rank - 1] if rank else None
+
+
+def _fewest_photos(rate: float) -> int:
+    return math.ceil((1 - _ROUNDING) / rate) - 1

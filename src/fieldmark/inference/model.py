@@ -1,21 +1,24 @@
 """A trained classifier."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from fieldmark.data.files import find_photos
 from fieldmark.data.photos import UnreadablePhoto, decode
 from fieldmark.data.threads import ahead, chunks
 from fieldmark.data.views import Pixels
 from fieldmark.errors import FieldmarkError
+from fieldmark.evaluation.calibration import COVERAGE, UNKNOWN_RATE
 from fieldmark.inference.model_file import Contents, read_model
 from fieldmark.inference.predictions import Failure, Guess, Prediction
 from fieldmark.models.devices import choose_device, inference_batch
@@ -23,6 +26,11 @@ from fieldmark.runs.files import user_path
 
 Photo = str | PathLike[str] | Image.Image | NDArray[Any]
 Source = Path | Image.Image | NDArray[Any]
+
+
+class Output(NamedTuple):
+    logits: Tensor  # (C,)
+    features: Tensor  # (D,), the head's input
 
 
 class Model:
@@ -36,6 +44,11 @@ class Model:
     @property
     def classes(self) -> list[str]:
         return list(self._contents.classes)
+
+    @property
+    def notes(self) -> list[str]:
+        """Which of the rates are not guaranteed, and why."""
+        return self._contents.calibration.notes()
 
     def predict(self, photos: Photo | Iterable[Photo], *, top: int = 5) -> list[Prediction]:
         """Label files, folders, PIL images or arrays. A photo that cannot be read is an error."""
@@ -52,31 +65,57 @@ class Model:
         """As `predict`, in constant memory, with a Failure for a photo that cannot be read."""
         if top < 1:
             raise FieldmarkError(f"top must be at least 1, not {top}.")
-        for path, result in stream_logits(self, _sources(photos)):
+        for path, result in stream_outputs(self, _sources(photos)):
             if isinstance(result, FieldmarkError):
                 yield Failure(path=path, error=str(result))
             else:
-                yield self._prediction(path, result, top)
+                yield self._prediction(path, result.logits, top, result.features)
 
-    def _prediction(self, path: str | None, logits: Tensor, top: int) -> Prediction:
+    def embed(self, photos: Photo | Iterable[Photo]) -> NDArray[np.float32]:
+        """(N, D) rows of length 1, in `predict`'s order: a dot product is a cosine similarity."""
+
+        def rows() -> Iterator[NDArray[np.float32]]:
+            for _, result in stream_outputs(self, _sources(photos)):
+                if isinstance(result, FieldmarkError):
+                    raise result
+                yield normalize(result.features, dim=0).numpy()
+
+        return np.fromiter(rows(), np.dtype((np.float32, self._contents.net.head.in_features)))
+
+    def _prediction(
+        self, path: str | None, logits: Tensor, top: int, features: Tensor
+    ) -> Prediction:
         classes, calibration = self._contents.classes, self._contents.calibration
         ranked, order = calibration.probabilities(logits[None]).sort(descending=True, stable=True)
         candidates = int(calibration.candidate_counts(ranked))
         names = [classes[index] for index in order[0, : max(top, candidates)].tolist()]
         confidences = ranked[0, :top].tolist()
+        familiarity = self._contents.familiarity(features[None], logits[None])
         return Prediction(
             path=path,
             label=names[0],
             confidence=confidences[0],
             top=[Guess(label=n, confidence=c) for n, c in zip(names, confidences, strict=False)],
-            unknown=confidences[0] < calibration.unknown_below,
+            unknown=bool(calibration.is_unknown(familiarity)),
             candidates=names[:candidates],
         )
 
 
-def load(model: str | PathLike[str], *, device: str = "auto") -> Model:
-    """Open a run folder or its model.safetensors. Needs no network, and runs no code from it."""
-    return Model(read_model(user_path(model)), choose_device(device))
+def load(
+    model: str | PathLike[str],
+    *,
+    device: str = "auto",
+    coverage: float = COVERAGE,
+    unknown_rate: float = UNKNOWN_RATE,
+) -> Model:
+    """Open a run folder or its model.safetensors. Needs no network, and runs no code from it.
+
+    `coverage` is how often `candidates` should hold the true class, and `unknown_rate` how often
+    a photo that does belong to a class may be flagged as `unknown`.
+    """
+    contents = read_model(user_path(model))
+    calibration = contents.calibration.at(coverage, unknown_rate)
+    return Model(replace(contents, calibration=calibration), choose_device(device))
 
 
 def predict(
@@ -86,10 +125,10 @@ def predict(
     return (model if isinstance(model, Model) else load(model)).predict(photos, top=top)
 
 
-def stream_logits(
+def stream_outputs(
     model: Model, sources: Iterable[Source | tuple[Path, FieldmarkError]]
-) -> Iterator[tuple[str | None, Tensor | FieldmarkError]]:
-    """Each photo's path with its logits or its error, in order. Decoding runs ahead."""
+) -> Iterator[tuple[str | None, Output | FieldmarkError]]:
+    """Each photo's path with its output or its error, in order. Decoding runs ahead."""
     net, inputs = model._contents.net, model._contents.preprocessing
 
     def read(source: Any) -> tuple[str | None, Pixels | FieldmarkError]:
@@ -104,13 +143,21 @@ def stream_logits(
     size = inference_batch(model._device)
     for batch in chunks(ahead(read, sources, depth=size), size):
         views = [view for _, view in batch if isinstance(view, np.ndarray)]
-        rows: Iterator[Tensor] = iter(())
+        rows: Iterator[Output] = iter(())
         if views:
             with torch.no_grad():
-                pixels = torch.from_numpy(np.stack(views)).to(model._device)
-                rows = iter(net(inputs.normalise(pixels)).cpu())
+                features = net.features(inputs.normalise(_stacked(views, model._device)))
+                rows = map(Output, net.head(features).cpu(), features.cpu())
         for path, view in batch:
             yield path, view if isinstance(view, FieldmarkError) else next(rows)
+
+
+def _stacked(views: list[Pixels], device: torch.device) -> Tensor:
+    shape = (len(views), *views[0].shape)
+    is_cuda = device.type == "cuda"
+    pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=is_cuda)
+    np.stack(views, out=pixels.numpy())
+    return pixels.to(device, non_blocking=is_cuda)
 
 
 def _sources(photos: Any) -> Iterator[Source | tuple[Path, FieldmarkError]]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fieldmark.data.views import Preprocessing
 from fieldmark.errors import FieldmarkError
+from fieldmark.evaluation import novelty
 from fieldmark.evaluation.calibration import Calibration
 from fieldmark.models.loading import BackboneSpec, build_backbone
 from fieldmark.models.net import Net
@@ -20,8 +21,9 @@ from fieldmark.parts.front_door import FrontDoor
 from fieldmark.runs.files import check_format, write_bytes
 from fieldmark.runs.folder import IDENTITY, MODEL
 
-FORMAT = 1
+FORMAT = 2  # 1 has no prototypes and no held-out scores
 _HEADER_KEY = "fieldmark"
+_PROTOTYPES = "prototypes"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,14 @@ class Contents:
     preprocessing: Preprocessing
     calibration: Calibration
     method: str  # for the reader only: loading never imports it
+    # (C, D), class means of the head's input. With them, calibrate on `novelty.familiarity`.
+    prototypes: Tensor | None = None
+
+    def familiarity(self, features: Tensor, logits: Tensor) -> Tensor:
+        """(N,), the score that the calibration's `unknown_below` is a threshold of."""
+        if self.prototypes is None:
+            return self.calibration.probabilities(logits).amax(1)
+        return novelty.familiarity(features, logits, self.prototypes)
 
 
 def write_model(path: Path, contents: Contents) -> None:
@@ -44,16 +54,19 @@ def write_model(path: Path, contents: Contents) -> None:
         "preprocessing": asdict(contents.preprocessing),
         "calibration": asdict(contents.calibration),
     }
+    tensors = net.state_dict()
+    if contents.prototypes is not None:
+        tensors[_PROTOTYPES] = contents.prototypes
     weights = {
         name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in net.state_dict().items()
+        for name, tensor in tensors.items()
     }
     write_bytes(path, save(weights, {_HEADER_KEY: json.dumps(header)}))
 
 
 def read_model(path: Path) -> Contents:
     """`path` is a model file or a run folder. Touches neither the network nor any other file."""
-    path = _model_file(path)
+    path = model_file(path)
     try:
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})[_HEADER_KEY])
@@ -76,7 +89,7 @@ def read_model(path: Path) -> Contents:
         ) from error
 
 
-def _model_file(path: Path) -> Path:
+def model_file(path: Path) -> Path:
     if not path.exists():
         raise FieldmarkError(f"There is no model at {path}. Give a run folder or its {MODEL}.")
     if not path.is_dir():
@@ -96,6 +109,9 @@ def _rebuild(header: dict[str, Any], weights: dict[str, Tensor]) -> Contents:
         neck = None if header["neck"] is None else FrontDoor(**header["neck"])
         width = backbone.dim if neck is None else neck.config["out"]
         net = Net(backbone, nn.Linear(width, len(classes), bias="head.bias" in weights), neck)
+    prototypes = weights.pop(_PROTOTYPES, None)
+    if prototypes is not None and prototypes.shape != net.head.weight.shape:
+        raise ValueError("its prototypes do not fit its head")
     net.load_state_dict(weights, assign=True)
     preprocessing = fill(Preprocessing, header["preprocessing"])
     if preprocessing.size != backbone.spec.size:
@@ -106,4 +122,5 @@ def _rebuild(header: dict[str, Any], weights: dict[str, Tensor]) -> Contents:
         preprocessing=preprocessing,
         calibration=fill(Calibration, header["calibration"]),
         method=header["method"],
+        prototypes=None if prototypes is None else prototypes.float(),
     )

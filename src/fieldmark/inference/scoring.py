@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,13 @@ from fieldmark.data.layouts import read_dataset
 from fieldmark.data.store import report_unreadable
 from fieldmark.errors import FieldmarkError, some
 from fieldmark.evaluation.metrics import score
-from fieldmark.inference.model import Model, load, stream_logits
+from fieldmark.inference.model import Model, load, stream_outputs
+
+
+class Outputs(NamedTuple):
+    logits: Tensor  # (N, C)
+    features: Tensor  # (N, D), the head's input
+    labels: Tensor  # (N,); classes that the model lacks are numbered from C, as they first appear
 
 
 def evaluate(
@@ -43,30 +49,36 @@ def evaluate(
             )
         if strangers:
             progress.say(f"Note: the model lacks {some(strangers)}; those photos count as wrong.")
-        logits, labels = labelled_logits(model, dataset.root, samples, skip_unreadable)
+        logits, _, labels = labelled_outputs(model, dataset.root, samples, skip_unreadable)
         probabilities = model._contents.calibration.probabilities(logits)
         return {"count": len(labels), **score(probabilities, labels)}
 
 
-def labelled_logits(
+def labelled_logits(model: Model, root: Path, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+    logits, _, labels = labelled_outputs(model, root, samples)
+    return logits, labels
+
+
+def labelled_outputs(
     model: Model, root: Path, samples: Sequence[Sample], skip: bool = False
-) -> tuple[Tensor, Tensor]:
-    """Logits (N, C) and labels (N,). Classes that the model lacks are numbered from C."""
+) -> Outputs:
+    """A row for each sample, in order; with `skip`, for each that can be read."""
     index = {name: number for number, name in enumerate(model.classes)}
     logits = torch.empty(len(samples), len(index))
+    features = torch.empty(len(samples), model._contents.net.head.in_features)
     labels: list[int] = []
     problems = []
     with progress.bar("Scoring", len(samples)) as advance:
-        results = stream_logits(model, (root / sample.path for sample in samples))
+        results = stream_outputs(model, (root / sample.path for sample in samples))
         for sample, (_, result) in zip(samples, results, strict=True):
             if isinstance(result, FieldmarkError):
                 problems.append(str(result))
             else:
-                logits[len(labels)] = result
+                logits[len(labels)], features[len(labels)] = result
                 labels.append(index.setdefault(sample.label, len(index)))
             advance(1)
     report_unreadable(problems, skip and bool(labels))
-    return logits[: len(labels)], torch.tensor(labels)
+    return Outputs(logits[: len(labels)], features[: len(labels)], torch.tensor(labels))
 
 
 def _held_out(dataset: Dataset) -> list[Sample]:
