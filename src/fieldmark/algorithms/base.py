@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from fieldmark.models.net import Net
+from fieldmark.parts.balance import log_prior
 
 Need = Literal["batch-norm", "feature-map", "source-head"]
 
@@ -50,6 +51,7 @@ class Task:
     batch_size: int  # photos in one optimiser step, over all ranks
     epochs: int
     steps_per_epoch: int
+    balanced: bool = False  # every class counts alike, in `Method.ce` and in choosing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +77,7 @@ class Method(nn.Module):
     needs_pixels: ClassVar[bool] = True
 
     hits: Tensor
+    logit_shift: Tensor | None
 
     def __init__(self, net: Net, options: Any, task: Task) -> None:
         super().__init__()
@@ -86,6 +89,8 @@ class Method(nn.Module):
         self.epochs = task.epochs
         self.patience: int | None = None  # stop after this many epochs with no validation gain
         self.register_buffer("hits", torch.zeros(2), persistent=False)  # right, seen
+        shift = log_prior(task.train.labels, task.classes) if task.balanced else None
+        self.register_buffer("logit_shift", shift, persistent=False)
 
     @classmethod
     def overrides(cls, options: Any) -> Mapping[str, Any]:
@@ -99,7 +104,8 @@ class Method(nn.Module):
         """Cross-entropy that also counts towards the logged training accuracy."""
         self.hits[0] += (logits.argmax(1) == labels).sum()
         self.hits[1] += len(labels)
-        return cross_entropy(logits.float(), labels)
+        shift = 0 if self.logit_shift is None else self.logit_shift
+        return cross_entropy(logits.float() + shift, labels)
 
     def prelude(self) -> "Method | None":
         """Another method on the same `net`, fitted first with an optimiser of its own."""

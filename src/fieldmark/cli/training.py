@@ -112,6 +112,8 @@ def _settings(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
             raise FieldmarkError(f"--set takes KEY=VALUE, such as lr=0.001, not '{assignment}'.")
         if key in _NOT_SETTINGS:
             raise FieldmarkError(f"Give {key} as --{key}, not through --set.")
+        if key == "on_epoch":
+            raise FieldmarkError("on_epoch takes a function, so it is for Python only.")
         if key in given:
             raise FieldmarkError(f"{key} is given both directly and through --set. Keep one.")
         assigned[key] = value.strip()

@@ -1,8 +1,10 @@
 """The training loop: epochs, validation, the best epoch, and resuming."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +21,8 @@ from fieldmark.engine.order import Order
 from fieldmark.engine.stepper import Stepper
 from fieldmark.engine.worker import Worker
 from fieldmark.errors import FieldmarkError
+from fieldmark.models.devices import place
+from fieldmark.parts.balance import class_weights
 from fieldmark.parts.ranks import total
 
 
@@ -35,7 +39,7 @@ class Outcome:
     history: list[dict[str, Any]] = field(default_factory=list)
     epochs: int = 0
     kept_epoch: int = 0  # from 1; 0 for a method that takes no steps
-    kept_top1: float = -1.0
+    kept_top1: float = -1.0  # balanced, if the task is
     kept_weights: dict[str, Tensor] | None = None  # None: the present ones
     val_logits: Tensor | None = None  # of the kept epoch
 
@@ -48,10 +52,12 @@ class Loop:
     train: Feed
     val: Feed
     checkpoints: Checkpoints
+    measure: Callable[[Method], dict[str, Any]] | None = None  # more for each epoch's row
+    watchers: Sequence[Callable[[dict[str, Any]], None]] = ()  # get each row, on the first rank
 
     def fit(self, method: Method, stage: str = "tuning") -> Outcome:
         """Train from the last checkpoint, and leave the kept epoch's weights in `method.net`."""
-        method.to(self.worker.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        place(method, self.worker.device)
         prelude = method.prelude()
         earlier = [] if prelude is None else self.fit(prelude, f"pre-{stage}").history
 
@@ -139,12 +145,15 @@ class Loop:
         if logits is not None and not logits.isfinite().all():
             raise self._diverged(outcome.epochs, "an output")
         is_selecting = bool(scores) and (self.settings.select == "best" or bool(method.patience))
-        if not is_selecting or scores["val_top1"] > outcome.kept_top1:
+        merit = "val_balanced" if method.task.balanced else "val_top1"
+        if not is_selecting or scores[merit] > outcome.kept_top1:
             outcome.kept_epoch, outcome.val_logits = outcome.epochs, logits
             if is_selecting:
-                outcome.kept_top1 = scores["val_top1"]
+                outcome.kept_top1 = scores[merit]
                 outcome.kept_weights = {k: v.to("cpu", copy=True) for k, v in weights.items()}
-        outcome.history.append({"stage": stage, "epoch": outcome.epochs, **record, **scores})
+        more = self.measure(method) if self.measure else {}
+        row = {"stage": stage, "epoch": outcome.epochs, **record, **scores, **more}
+        outcome.history.append(row)
         state = {
             "method": method.state_dict(),
             "optimiser": stepper.optimiser.state_dict(),
@@ -152,7 +161,9 @@ class Loop:
         }
         self.worker.on_main(lambda: self.checkpoints.save(stage, state))
         if record or scores:
-            progress.say(_describe(outcome.history[-1], method.epochs))
+            progress.say(_describe(row, method.epochs))
+        for watcher in self.watchers:
+            self.worker.on_main(partial(watcher, deepcopy(row)))
 
     def _validate(self, method: Method) -> tuple[Tensor, dict[str, float]]:
         names: list[str] = []
@@ -168,6 +179,9 @@ class Loop:
         for name, logits in heads.items():
             key = "val_top1" if name == "net" else f"val_top1_{name}"
             scores[key] = (logits.argmax(1) == labels).sum().item() / len(labels)
+        if method.task.balanced:
+            is_right = heads["net"].argmax(1) == labels
+            scores["val_balanced"] = (is_right * class_weights(labels)).sum().item()
         return heads["net"].contiguous(), scores
 
     def _diverged(self, epoch: int, what: str) -> FieldmarkError:

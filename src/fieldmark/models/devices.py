@@ -5,6 +5,7 @@ import platform
 from functools import cache
 
 import torch
+from torch import nn
 
 from fieldmark.errors import FieldmarkError
 
@@ -24,6 +25,11 @@ def choose_device(name: str = "auto") -> torch.device:
             f"There is no device '{name}' here. Choose one of: auto, {', '.join(present)}."
         )
     return torch.device(name)
+
+
+def place(module: nn.Module, device: torch.device) -> None:
+    """Move it there, channels-last."""
+    module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def has_bf16(device: torch.device) -> bool:

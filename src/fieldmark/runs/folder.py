@@ -22,8 +22,12 @@ PLAN = "plan.json"
 MODEL = "model.safetensors"
 HISTORY = "history.json"
 OUTPUTS = "outputs.safetensors"
+REPORT = "report.html"
 METRICS = "metrics.json"  # written last: it marks the run as finished
-_RESULTS = (METRICS, MODEL, OUTPUTS, HISTORY)
+_RESULTS = (METRICS, MODEL, OUTPUTS, HISTORY, REPORT)
+
+# Settings that an older run's identity lacks, each with the value that stands for its absence.
+_ONCE_FIXED = {"balance": "auto", "score_test": True}
 
 
 @dataclass(frozen=True)
@@ -134,7 +138,7 @@ class RunFolder:
             if key.startswith("digest of ")
             else f"{key} was {old.get(key)}, now {new.get(key)}"
             for key in {**new, **old}
-            if old.get(key) != new.get(key)
+            if old.get(key, _ONCE_FIXED.get(key)) != new.get(key, _ONCE_FIXED.get(key))
         ]
 
 

@@ -1,5 +1,6 @@
 """`fieldmark.train`."""
 
+from collections.abc import Callable
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -22,12 +23,14 @@ def train(
     config: str | PathLike[str] | None = None,
     overwrite: bool = False,
     quiet: bool = False,
+    on_epoch: Callable[[dict[str, Any]], None] | None = None,
     **settings: Any,
 ) -> Run:
     """Train a classifier on `data` into the folder `out`. Called again, it resumes.
 
     `settings` takes any run setting (size, epochs, shots, seed, recipe...) and any option of the
     method; one that is None keeps its default. They override `config`, which overrides the recipe.
+    `on_epoch` gets each row of the history once its checkpoint is written; it may raise to stop.
     """
     if out is None:
         raise FieldmarkError("Give `out`: the folder that the run is written to.")
@@ -36,6 +39,8 @@ def train(
         None if config is None else user_path(config),
         {name: value for name, value in flags.items() if value is not None},
     )
-    request = Request(given=given, out=user_path(out), overwrite=overwrite, quiet=quiet)
+    request = Request(
+        given=given, out=user_path(out), overwrite=overwrite, quiet=quiet, on_epoch=on_epoch
+    )
     launch(request.resolve().settings, partial(run_job, request))
     return Run(request.out)

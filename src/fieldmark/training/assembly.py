@@ -1,10 +1,10 @@
 """Put a method, its net and its photos together for the loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import torch
 from torch import nn
 
 from fieldmark.algorithms.base import Method, Task
@@ -19,9 +19,11 @@ from fieldmark.engine.order import Order
 from fieldmark.engine.worker import Worker
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.backbone import Backbone
+from fieldmark.models.devices import place
 from fieldmark.models.net import Net
 from fieldmark.parts.front_door import FrontDoor
 from fieldmark.training.backbone import preprocessing_for
+from fieldmark.training.photos import is_balanced
 from fieldmark.training.request import Resolved
 from fieldmark.training.settings import Settings
 
@@ -44,8 +46,7 @@ class Assembly:
     preprocessing: Preprocessing
 
     def fit(self, stage: str = "tuning") -> Trained:
-        device = self.loop.worker.device
-        self.backbone.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        place(self.backbone, self.loop.worker.device)
         for name, feed in (("training", self.loop.train), ("validation", self.loop.val)):
             if isinstance(feed.inputs, PrefixInputs):
                 feed.inputs.fill(f"Encoding {name} photos")
@@ -67,6 +68,7 @@ class Workshop:
     features: ArrayCache
     checkpoints: Checkpoints
     worker: Worker
+    watchers: Sequence[Callable[[dict[str, Any]], None]] = ()
 
     def store(self, settings: Settings) -> PhotoStore:
         assert settings.decode_side is not None
@@ -109,6 +111,7 @@ class Workshop:
             batch_size=settings.batch_size,
             epochs=settings.epochs,
             steps_per_epoch=order.steps,
+            balanced=is_balanced(settings, splits),
         )
         seed_torch(settings.seed)
         net = Net(top, head or nn.Linear(backbone.dim, len(index)))
@@ -121,6 +124,8 @@ class Workshop:
             train=train,
             val=val,
             checkpoints=self.checkpoints,
+            measure=_geometry if settings.geometry else None,
+            watchers=self.watchers,
         )
         return Assembly(
             method=method,
@@ -129,6 +134,14 @@ class Workshop:
             resolved=resolved,
             preprocessing=preprocessing,
         )
+
+
+def _geometry(method: Method) -> dict[str, Any]:
+    from fieldmark.evaluation.geometry import prototype_geometry
+
+    train, val, features = method.task.train, method.task.val, method.net.features
+    tensors = (train.encode(features), train.labels, val.encode(features), val.labels)
+    return {"geometry": prototype_geometry(*(tensor.cpu() for tensor in tensors))}
 
 
 def _check_net(net: Net, backbone: Backbone, method: str) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,10 @@ from fieldmark.algorithms.auto import Auto
 from fieldmark.algorithms.registry import BUILT_IN
 from fieldmark.data.cache import ArrayCache
 from fieldmark.data.dataset import Splits
+from fieldmark.engine.logs import tensorboard
 from fieldmark.engine.loop import seed_torch
 from fieldmark.engine.worker import Hardware, Worker
+from fieldmark.errors import require
 from fieldmark.models.names import is_file_name
 from fieldmark.options import names
 from fieldmark.runs.config_file import config_text
@@ -25,7 +27,7 @@ from fieldmark.training.auto.climb import Climb
 from fieldmark.training.backbone import choose_backbone
 from fieldmark.training.request import Request, Resolved
 from fieldmark.training.results import publish
-from fieldmark.training.settings import Settings
+from fieldmark.training.settings import Records, Settings
 
 
 def run_job(request: Request, worker: Worker) -> None:
@@ -33,6 +35,8 @@ def run_job(request: Request, worker: Worker) -> None:
     started = time.perf_counter()
     with progress.quietly(request.quiet), ExitStack() as stack:
         asked = request.resolve().settings
+        if asked.tensorboard:
+            require("research", "The setting tensorboard", "tensorboard")
         root, splits = photos.read_splits(asked, request.out)
         seed_torch(asked.seed)  # for a backbone that starts from random weights
         backbone, resolved = choose_backbone(request)
@@ -43,7 +47,7 @@ def run_job(request: Request, worker: Worker) -> None:
             progress.say(f"{request.out} already holds this run, finished.")
             return
 
-        workshop = stack.enter_context(_workshop(resolved, root, folder, worker))
+        workshop = stack.enter_context(_workshop(request, resolved, root, folder, worker))
         used, skipped = photos.readable(splits, workshop.store(settings), settings.skip_unreadable)
         fit: Callable[[], Trained]
         if resolved.method is Auto:
@@ -81,7 +85,7 @@ def run_job(request: Request, worker: Worker) -> None:
 
 @contextmanager
 def _workshop(
-    resolved: Resolved, root: Path, folder: RunFolder, worker: Worker
+    request: Request, resolved: Resolved, root: Path, folder: RunFolder, worker: Worker
 ) -> Iterator[Workshop]:
     settings, method = resolved.settings, resolved.method
 
@@ -91,20 +95,22 @@ def _workshop(
     # Features are read at every step, and the photos behind them only at the start.
     has_features = method is Auto or (settings.fixed_views and not method.needs_pixels)
     share = 0.75 if has_features else 0
-    with cache(1 - share) as decoded, cache(share) as features:
+    logger = tensorboard(folder.path) if settings.tensorboard else nullcontext()
+    with cache(1 - share) as decoded, cache(share) as features, logger as log:
         yield Workshop(
             root=root,
             photos=decoded,
             features=features,
             checkpoints=folder.checkpoints,
             worker=worker,
+            watchers=[watcher for watcher in (log, request.on_epoch) if watcher],
         )
 
 
 def _identity(resolved: Resolved, root: Path, splits: Splits) -> dict[str, Any]:
     """What decides a run's result. Files count by their content, so they may move."""
     settings = resolved.settings
-    ignored = {"data", *names(Hardware)}
+    ignored = {"data", *names(Hardware), *names(Records)}
     identity = {key: value for key, value in asdict(settings).items() if key not in ignored}
     identity |= {f"options.{key}": value for key, value in asdict(resolved.options).items()}
     identity["digest of the photos or labels"] = photos.digest_of_photos(root, splits)

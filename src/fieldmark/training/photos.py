@@ -1,6 +1,7 @@
 """A run's photos: read, split, fingerprinted and checked before any training."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, replace
 from pathlib import Path
@@ -14,6 +15,8 @@ from fieldmark.data.store import PhotoStore, report_unreadable
 from fieldmark.data.threads import ahead
 from fieldmark.errors import FieldmarkError, some
 from fieldmark.training.settings import Settings
+
+_UNEVEN = 5  # the largest class's photos over the smallest's
 
 
 def read_splits(settings: Settings, out: Path) -> tuple[Path, Splits]:
@@ -34,13 +37,27 @@ def read_splits(settings: Settings, out: Path) -> tuple[Path, Splits]:
         rate=settings.rate,
         val_fraction=settings.val_fraction,
     )
+    if not settings.score_test:
+        splits = replace(splits, test=())
     progress.say(
         f"Data: {dataset.layout}, {len(splits.classes):,} classes; {len(splits.train):,} training, "
         f"{len(splits.val):,} validation and {len(splits.test):,} test photos."
     )
     for note in (*dataset.notes, *splits.notes):
         progress.say(f"Note: {note}")
+    if settings.balance == "auto" and is_balanced(settings, splits):
+        progress.say(
+            "Note: the classes differ much in size, so each counts alike in training and in "
+            "choosing. For the best plain top-1 instead, add --set balance=off."
+        )
     return dataset.root, splits
+
+
+def is_balanced(settings: Settings, splits: Splits) -> bool:
+    """Whether every class is to count alike. Adding the validation photos changes nothing."""
+    counts = Counter(sample.label for sample in (*splits.train, *splits.val)).values()
+    is_uneven = max(counts) >= _UNEVEN * min(counts)
+    return is_uneven if settings.balance == "auto" else settings.balance == "on"
 
 
 def digest_of_file(path: Path) -> str:

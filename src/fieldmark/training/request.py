@@ -1,6 +1,6 @@
 """From what the user typed to a full set of settings: recipe, then config file, then flags."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ class Request:
     out: Path
     overwrite: bool
     quiet: bool
+    on_epoch: Callable[[dict[str, Any]], None] | None = None
 
     def resolve(self, weights_recipe: Recipe | None = None) -> Resolved:
         """The recipe of the weights is known only once they are loaded; a named one replaces it."""

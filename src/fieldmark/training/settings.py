@@ -56,12 +56,25 @@ class Choices:
         0.2, "set aside where DATA has no validation split", at_least=0, below=1
     )
     skip_unreadable: bool = option(False, "go on without photos that cannot be read")
+    balance: Literal["auto", "on", "off"] = option(
+        "auto", "let every class count alike; auto: if one has five times another's photos"
+    )
+    score_test: bool = option(True, "false: the test photos are left out of the run")
     image_column: str | None = option(None, "a table's column of photos")
     label_column: str | None = option(None, "a table's column of labels")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(Hardware, Viewing, Optimisation, Choices):
+class Records:
+    """What is written beside the model. They do not change it."""
+
+    report: bool = option(True, "write report.html")
+    geometry: bool = option(False, "measure the class means after each epoch: one more pass")
+    tensorboard: bool = option(False, "log each epoch to RUN/tensorboard")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Records, Hardware, Viewing, Optimisation, Choices):
     def __post_init__(self) -> None:
         if not self.data:
             raise ValueError("Give DATA: class folders, a label table or a benchmark's folder.")
