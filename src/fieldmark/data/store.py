@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from fieldmark import progress
 from fieldmark.data.cache import ArrayCache
 from fieldmark.data.photos import UnreadablePhoto, decode
 from fieldmark.data.threads import ahead
+from fieldmark.data.views import Pixels
 from fieldmark.errors import FieldmarkError, some
 
 
@@ -19,13 +19,12 @@ class PhotoStore:
         self.short_side = short_side
         self.cache = cache
 
-    def get(self, path: str) -> Image.Image:
+    def get(self, path: str) -> Pixels:
         pixels = self.cache.get((path, self.short_side))
-        if pixels is not None:
-            return Image.fromarray(pixels)
-        photo = decode(self.root / path, self.short_side)
-        self.cache.put((path, self.short_side), np.asarray(photo))
-        return photo
+        if pixels is None:
+            pixels = np.asarray(decode(self.root / path, self.short_side))
+            self.cache.put((path, self.short_side), pixels)
+        return pixels
 
     def unreadable(self, paths: Sequence[str], *, keep: bool) -> dict[str, str]:
         """Decode these photos, into the cache if `keep`; return the reason for each that fails."""

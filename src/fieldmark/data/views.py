@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,11 @@ Box = tuple[float, float, float, float]  # left, top, right, bottom
 
 _STRETCH = math.log(4 / 3)  # a random crop's aspect varies by this much either way
 _CROP_TRIES = 10
+
+
+class Crop(NamedTuple):
+    box: Box
+    mirrored: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,14 +37,17 @@ class Preprocessing:
 
     def view(self, photo: Image.Image) -> Pixels:
         """The evaluation view."""
-        width, height = photo.size if self.resize == "squash" else (min(photo.size),) * 2
-        left = (photo.width - width * self.eval_crop) / 2
-        top = (photo.height - height * self.eval_crop) / 2
-        return self.cut(photo, (left, top, photo.width - left, photo.height - top))
+        return self.cut(photo, Crop(self.box(*photo.size)))
 
-    def cut(self, photo: Image.Image, box: Box) -> Pixels:
+    def box(self, width: int, height: int) -> Box:
+        wide, high = (width, height) if self.resize == "squash" else (min(width, height),) * 2
+        left, top = (width - wide * self.eval_crop) / 2, (height - high * self.eval_crop) / 2
+        return left, top, width - left, height - top
+
+    def cut(self, photo: Image.Image, crop: Crop) -> Pixels:
         resampling = Image.Resampling[self.interpolation.upper()]
-        return np.asarray(photo.resize((self.size, self.size), resampling, box))
+        pixels = np.asarray(photo.resize((self.size, self.size), resampling, crop.box))
+        return pixels[:, ::-1] if crop.mirrored else pixels
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """uint8 (B, H, W, 3) -> float (B, 3, H, W), which is then channels-last with no copy."""
@@ -55,12 +63,9 @@ class Augmentation:
     crop_shape: Literal["photo", "square"]  # the aspect that crops vary around
     flip: bool
 
-    def view(self, photo: Image.Image, inputs: Preprocessing, rng: np.random.Generator) -> Pixels:
-        if self.crop_area < 1:
-            pixels = inputs.cut(photo, self.box(*photo.size, rng))
-        else:
-            pixels = inputs.view(photo)
-        return pixels[:, ::-1] if self.flip and rng.random() < 0.5 else pixels
+    def crop(self, size: tuple[int, int], inputs: Preprocessing, rng: np.random.Generator) -> Crop:
+        box = self.box(*size, rng) if self.crop_area < 1 else inputs.box(*size)
+        return Crop(box, self.flip and rng.random() < 0.5)
 
     def box(self, width: int, height: int, rng: np.random.Generator) -> Box:
         # Not torchvision's sampler: that draws from the global generator, which threads share.

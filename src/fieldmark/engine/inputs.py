@@ -1,20 +1,25 @@
 """A split's photos as tensors: cut from the pixels, or read from the frozen blocks' cache."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from fieldmark import progress
 from fieldmark.data.cache import ArrayCache
+from fieldmark.data.cropping import FILTERS, Canvas, cut, lay_out
 from fieldmark.data.store import PhotoStore
 from fieldmark.data.threads import ahead, chunks
-from fieldmark.data.views import Augmentation, Pixels, Preprocessing
+from fieldmark.data.views import Augmentation, Crop, Pixels, Preprocessing
 from fieldmark.engine.worker import Worker
 from fieldmark.models.devices import inference_batch
+
+_LARGEST_CANVAS = 3  # times the input's side; more would cost more to send than to resize here
 
 
 class View(NamedTuple):
@@ -52,8 +57,11 @@ class PixelInputs:
         return self.load_exactly([self.fixed(view) for view in views] for views in requests)
 
     def load_exactly(self, requests: Iterable[Sequence[View]]) -> Iterator[Tensor]:
-        for pixels in ahead(self._stack, requests):
-            yield self.preprocessing.normalise(self.worker.put(pixels))
+        inputs, put = self.preprocessing, self.worker.put
+        for batch in ahead(self._prepare, requests):
+            if isinstance(batch, Canvas):
+                batch = cut(Canvas(*map(put, batch)), inputs.size, inputs.interpolation)
+            yield inputs.normalise(put(batch))
 
     def fixed(self, view: View) -> View:
         """A photo's main view in turn from its fixed ones, whether or not those are cached."""
@@ -61,23 +69,35 @@ class PixelInputs:
             return view
         return View(view.photo, (view.lap + view.photo) % self.fixed_views or None)
 
-    def _stack(self, views: Sequence[View]) -> Tensor:
-        pixels = torch.from_numpy(np.stack([self._cut(view) for view in views]))
-        if self.worker.device.type != "cuda":
-            return pixels
-        with torch.cuda.device(self.worker.device):  # a new thread starts on the first GPU
-            return pixels.pin_memory()
+    def _prepare(self, views: Sequence[View]) -> Tensor | Canvas:
+        """The host's part. Evaluation views are always Pillow's, as they are in prediction."""
+        photos = [self.store.get(self.paths[view.photo]) for view in views]
+        crops = [self._crop(view, photo) for view, photo in zip(views, photos, strict=True)]
+        inputs, is_cuda = self.preprocessing, self.worker.device.type == "cuda"
+        on_device = (
+            self.worker.augments
+            and inputs.interpolation in FILTERS
+            and all(view.lap is not None for view in views)
+            and max(max(photo.shape) for photo in photos) <= _LARGEST_CANVAS * inputs.size
+        )
+        # A new thread starts on the first GPU.
+        with torch.cuda.device(self.worker.device) if is_cuda else nullcontext():
+            if on_device:
+                return lay_out(photos, crops, pinned=is_cuda)
+            cuts = map(inputs.cut, map(Image.fromarray, photos), crops)
+            pixels = torch.from_numpy(np.stack(list(cuts)))
+            return pixels.pin_memory() if is_cuda else pixels
 
-    def _cut(self, view: View) -> Pixels:
-        photo = self.store.get(self.paths[view.photo])
+    def _crop(self, view: View, photo: Pixels) -> Crop:
+        height, width, _ = photo.shape
         if view.lap is None:
-            return self.preprocessing.view(photo)
+            return Crop(self.preprocessing.box(width, height))
         augmentation = self.augmentation
         if view.crop_area is not None:
             augmentation = replace(augmentation, crop_area=view.crop_area)
         # The 1 keeps this stream apart from the order's: trailing zeros do not change a seed.
         rng = np.random.default_rng([self.seed, view.lap, view.photo, view.number, 1])
-        return augmentation.view(photo, self.preprocessing, rng)
+        return augmentation.crop((width, height), self.preprocessing, rng)
 
 
 class PrefixInputs:

@@ -19,6 +19,10 @@ class Stepper:
         self.method = method
         self.worker = worker
         self.optimiser = build_optimiser(method, settings)
+        steps = method.epochs * method.task.steps_per_epoch
+        # The other methods may hook layers as they go, which compiled code would not notice.
+        if steps and not method.needs_pixels and worker.compiles(steps * settings.batch_size):
+            method.net.backbone.compile()
         self.module = worker.fabric.setup_module(method, move_to_device=False)
 
     def step(self, batches: Sequence[Batch], rate_factor: float) -> dict[str, Tensor]:

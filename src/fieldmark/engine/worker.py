@@ -1,11 +1,13 @@
 """One process's share of the hardware, through Lightning Fabric."""
 
 import os
+import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -26,6 +28,8 @@ from fieldmark.options import option
 
 T = TypeVar("T")
 
+_WORTH_COMPILING = 1_000_000  # photos: several minutes on a fast GPU, against one to compile
+
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
@@ -35,18 +39,36 @@ class Hardware:
     devices: int = option(
         1, "processes on this machine; torchrun and srun set it", at_least=1, at_most=64
     )
-    precision: Literal["auto", "fp32", "bf16"] = option("auto", "auto: bf16 where it is native")
+    precision: Literal["auto", "fp32", "tf32", "bf16"] = option(
+        "auto", "auto: bf16 where it is native"
+    )
+    augment_on: Literal["auto", "host", "device"] = option(
+        "auto", "where training views are cut; auto: on the device if it is CUDA"
+    )
+    compile: Literal["auto", "on", "off"] = option(
+        "auto", "torch.compile the backbone; auto: in long runs on CUDA"
+    )
     accumulate: int = option(1, "passes that share one batch, to save memory", at_least=1)
     cache_mb: int = option(1024, "memory for decoded photos and frozen features", at_least=0)
 
 
 class Worker:
-    def __init__(self, fabric: Fabric, precision: str) -> None:
+    def __init__(self, fabric: Fabric, hardware: Hardware) -> None:
+        precision, where = hardware.precision, hardware.augment_on
         self.fabric = fabric
         self.device = fabric.device
         self.rank = fabric.global_rank
         self.ranks = fabric.world_size
         self.bf16 = has_bf16(self.device) if precision == "auto" else precision == "bf16"
+        self.augments = self.device.type == "cuda" if where == "auto" else where == "device"
+        self._compile = hardware.compile
+
+    def compiles(self, photos: int) -> bool:
+        """Whether to compile a model that is to learn from this many photos in all."""
+        if self._compile != "auto":
+            return self._compile == "on"
+        has_tools = bool(find_spec("triton") and shutil.which("gcc"))
+        return self.device.type == "cuda" and photos >= _WORTH_COMPILING and has_tools
 
     def autocast(self) -> AbstractContextManager[Any]:
         # Not Fabric's precision plug-in, which would also round the inputs to 16 bits. No cache:
@@ -74,7 +96,7 @@ class Worker:
 def launch(hardware: Hardware, job: Callable[[Worker], T]) -> T:
     """Run `job` on every rank. With several it must be picklable, and its result small."""
     try:
-        return _fabric(hardware).launch(partial(_run, job=job, precision=hardware.precision))
+        return _fabric(hardware).launch(partial(_run, job=job, hardware=hardware))
     except ProcessRaisedException as error:  # only the traceback's text crosses processes
         _, is_refusal, message = str(error).rpartition("\nfieldmark.errors.FieldmarkError: ")
         if is_refusal:
@@ -82,10 +104,11 @@ def launch(hardware: Hardware, job: Callable[[Worker], T]) -> T:
         raise
 
 
-def _run(fabric: Fabric, job: Callable[[Worker], T], precision: str) -> T:
-    worker = Worker(fabric, precision)
+def _run(fabric: Fabric, job: Callable[[Worker], T], hardware: Hardware) -> T:
+    worker = Worker(fabric, hardware)
+    tuned = _tuned(worker.device, tf32=hardware.precision == "tf32")
     try:
-        with progress.quietly(worker.rank > 0), _tuned(worker.device), warnings.catch_warnings():
+        with progress.quietly(worker.rank > 0), tuned, warnings.catch_warnings():
             # Its replacement is newer than our oldest torch.
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
             return job(worker)
@@ -102,17 +125,21 @@ def _run(fabric: Fabric, job: Callable[[Worker], T], precision: str) -> T:
 
 
 @contextmanager
-def _tuned(device: torch.device) -> Iterator[None]:
+def _tuned(device: torch.device, tf32: bool) -> Iterator[None]:
     """Fast kernels for the length of a run; the caller's random state is given back after it."""
     if device.type == "cpu":
         keep_freed_memory()
     benchmark = torch.backends.cudnn.benchmark
+    products = torch.backends.cuda.matmul.fp32_precision
     torch.backends.cudnn.benchmark = True
+    if tf32:
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             yield
     finally:
         torch.backends.cudnn.benchmark = benchmark
+        torch.backends.cuda.matmul.fp32_precision = products
 
 
 def _fabric(hardware: Hardware) -> Fabric:
