@@ -1,0 +1,127 @@
+"""Copies of one picture: which they are, and keeping them on one side of a split."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
+from fieldmark.data.dataset import Dataset, Sample
+from fieldmark.data.likeness import Survey, near_pairs, survey
+from fieldmark.data.names import counted
+from fieldmark.errors import some
+
+MOST_VERSIONS = 8  # of one picture; more are frames of a burst, or parts on one rig
+
+
+@dataclass(frozen=True)
+class Copies:
+    samples: tuple[Sample, ...]  # sorted by path
+    exact: bool  # all the files have the same bytes
+
+    @property
+    def labels(self) -> list[str]:
+        return sorted({sample.label for sample in self.samples})
+
+    @property
+    def splits(self) -> set[str]:
+        return {sample.split for sample in self.samples}
+
+
+def join_duplicates(dataset: Dataset) -> Dataset:
+    """The data set with each picture's training and validation copies in one group, and notes.
+
+    Photos that cannot be read are passed over. Test photos change nothing but the notes.
+    """
+    seen = survey(dataset.root, [sample.path for sample in dataset.samples])
+    learnt = [sample for sample in dataset.samples if sample.split != "test"]
+    copies, notes = find_copies(seen, learnt)
+    samples = grouped(dataset.samples, copies)
+    if copies:
+        notes.append(
+            f"{counted(len(copies), 'picture')} with copies, which no split made here divides: "
+            f"{_examples(copies)}."
+        )
+    if len(learnt) < len(samples):
+        copies, _ = find_copies(seen, dataset.samples)
+    if leaks := [each for each in copies if "test" in each.splits and len(each.splits) > 1]:
+        notes.append(
+            f"{counted(len(leaks), 'picture')} both in test and in training or validation, so "
+            f"test scores may be too high: {_examples(leaks)}. `fieldmark check` lists all."
+        )
+    if conflicts := [each for each in copies if len(each.labels) > 1]:
+        notes.append(
+            f"{counted(len(conflicts), 'picture')} with more than one label: "
+            f"{_examples(conflicts)}. `fieldmark check` lists all."
+        )
+    return replace(dataset, samples=samples, notes=(*dataset.notes, *notes))
+
+
+def find_copies(seen: Survey, samples: Sequence[Sample]) -> tuple[list[Copies], list[str]]:
+    """The sets of copies, and a note if some photos are too alike to tell copies among them."""
+    by_digest: dict[bytes, list[Sample]] = {}
+    for sample in sorted(samples, key=attrgetter("path")):
+        if sample.path in seen.prints:
+            by_digest.setdefault(seen.prints[sample.path].digest, []).append(sample)
+    versions = {same[0].path: same for same in by_digest.values()}  # each with its exact copies
+
+    sizes = Counter(sample.label for sample in samples)
+    copies, look_alikes = [], []
+    for linked in _components(near_pairs(seen, list(versions))):
+        members = [sample for path in linked for sample in versions[path]]
+        shares = Counter(sample.label for sample in members)
+        is_most_of_a_class = any(n > max(2, sizes[label] / 2) for label, n in shares.items())
+        if len(linked) > MOST_VERSIONS or (len(linked) > 2 and is_most_of_a_class):
+            look_alikes += linked
+        else:
+            copies.append(Copies(tuple(sorted(members, key=attrgetter("path"))), exact=False))
+            for path in linked:
+                del versions[path]
+    copies += [Copies(tuple(same), exact=True) for same in versions.values() if len(same) > 1]
+    copies.sort(key=lambda each: each.samples[0].path)
+    if not look_alikes:
+        return copies, []
+    return copies, [
+        f"{counted(len(look_alikes), 'photo')} look too much alike to tell copies among them, "
+        f"other than identical files: {some(look_alikes, 3)}. If they are bursts or frames of "
+        "one subject, list them in a table with a group column."
+    ]
+
+
+def grouped(samples: Sequence[Sample], copies: Iterable[Copies]) -> tuple[Sample, ...]:
+    """The samples, with each set of copies and all the groups that it touches as one group."""
+    given: dict[str, str] = {}
+    links = []
+    for each in copies:
+        name = f"copies of {each.samples[0].path}"
+        given |= {sample.path: name for sample in each.samples}
+        links += [(name, sample.group) for sample in each.samples if sample.group is not None]
+    merged = {name: names[0] for names in _components(links) for name in names}
+
+    def regrouped(sample: Sample) -> Sample:
+        name = given.get(sample.path, sample.group)
+        name = None if name is None else merged.get(name, name)
+        return sample if name == sample.group else replace(sample, group=name)
+
+    return tuple(map(regrouped, samples))
+
+
+def _components(links: Iterable[tuple[str, str]]) -> list[list[str]]:
+    """The sets of names that the links connect, sorted."""
+    neighbours: dict[str, list[str]] = {}
+    for one, other in links:
+        neighbours.setdefault(one, []).append(other)
+        neighbours.setdefault(other, []).append(one)
+    components = []
+    while neighbours:
+        start, waiting = neighbours.popitem()
+        reached = [start]
+        while waiting:
+            if (name := waiting.pop()) in neighbours:
+                reached.append(name)
+                waiting += neighbours.pop(name)
+        components.append(sorted(reached))
+    return sorted(components)
+
+
+def _examples(copies: Sequence[Copies]) -> str:
+    return some([some([s.path for s in each.samples], 3, " = ") for each in copies], 3, "; ")
