@@ -208,6 +208,8 @@ def test_reading_data_imports_nothing_heavy():
     [
         *((f"exif/Landscape_{n}.jpg", "exif/Landscape_1.jpg", 2) for n in range(2, 9)),
         ("avif/kimono.rotate90.avif", "avif/kimono.jpg", 2),
+        ("avif/kimono.avif", "avif/kimono.jpg", 2),
+        ("pillow/hopper.jpg", "pillow/hopper.png", 4),
         ("pillow/hopper.gif", "pillow/hopper.png", 4),
         ("pillow/pil_sample_cmyk.jpg", "pillow/pil_sample_rgb.jpg", 8),
         ("png/tbbn2c16.png", "png/tbbn3p08.png", 1),

@@ -21,6 +21,8 @@ class Dataset:
     root: Path
     samples: tuple[Sample, ...]
     notes: tuple[str, ...] = ()  # what the reader left out or interpreted, for the user's eyes
+    empty: tuple[str, ...] = ()  # classes without photos: each one's folder, or else its name
+    missing: tuple[str, ...] = ()  # photos that a list names but that are absent
 
 
 @dataclass(frozen=True)

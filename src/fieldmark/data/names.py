@@ -28,7 +28,7 @@ def split_named(name: str) -> Split | None:
 
 def natural(name: str) -> tuple[list[str | int], str]:
     """A sort key that puts 2 before 10."""
-    pieces = re.split(r"(\d+)", name.casefold())
+    pieces = re.split(r"(\d{1,100})", name.casefold())  # int() refuses very long numbers
     return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], name
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from fieldmark.data import deep_colour
 from fieldmark.data.colour import eight_bit, flatten, to_srgb
 from fieldmark.errors import FieldmarkError
 
@@ -56,7 +57,7 @@ def decode(
     try:
         if isinstance(source, str | Path):
             with _open(Path(source)) as image:
-                return _from_file(image, short_side)
+                return _from_file(image, Path(source), short_side)
         if isinstance(source, Image.Image):
             _check_size(*source.size)
             with _copying:
@@ -108,10 +109,10 @@ def _open(path: Path) -> Image.Image:
     return HeifImageFile(path)
 
 
-def _from_file(image: Image.Image, short_side: int | None) -> Image.Image:
+def _from_file(image: Image.Image, path: Path, short_side: int | None) -> Image.Image:
     _check_size(*image.size)
     if image.format not in ("JPEG", "MPO"):
-        image.load()  # which may change the size
+        deep_colour.load(image, lambda: _open(path))  # which may change the size
         return _finish(image, _scaled(image.size, short_side))
     size = _scaled(image.size, short_side)
     # Twice the final size keeps the result close to that of a full decode.

@@ -10,6 +10,8 @@ from fieldmark.data.dataset import Dataset, Sample, Splits
 from fieldmark.data.names import counted, natural
 from fieldmark.errors import FieldmarkError, some
 
+MOST_CLASSES = 20_000
+
 
 def make_splits(
     dataset: Dataset,
@@ -64,8 +66,19 @@ def _check_settings(shots: int | None, rate: float | None, val_fraction: float) 
         raise FieldmarkError(f"val_fraction must be at least 0 and below 1, not {val_fraction}.")
 
 
+def class_names(dataset: Dataset, samples: Iterable[Sample]) -> tuple[str, ...]:
+    """The labels of these samples, in the order of a model's outputs."""
+    names = _sizes(samples)
+    if len(names) > MOST_CLASSES:
+        raise FieldmarkError(
+            f"{dataset.root} has {len(names):,} classes, and the limit is {MOST_CLASSES:,}. Check "
+            "that the labels name classes rather than single photos, or keep fewer classes."
+        )
+    return tuple(sorted(names, key=natural))
+
+
 def _classes(dataset: Dataset, train: list[Sample], val: list[Sample]) -> tuple[str, ...]:
-    classes = tuple(sorted(_sizes(train), key=natural))
+    classes = class_names(dataset, train)
     if not classes:
         raise FieldmarkError(
             f"{dataset.root} has no training photos. Add a train folder, or rows with split train."

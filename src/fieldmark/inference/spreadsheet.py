@@ -1,6 +1,7 @@
 """Predictions as a CSV file that is safe to open in a spreadsheet."""
 
 import csv
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,9 @@ from fieldmark.inference.predictions import Failure, Prediction
 from fieldmark.runs.files import atomic
 
 COLUMNS = ("path", "label", "confidence", "unknown", "candidates", "error")
+# Where a formula could begin. A spreadsheet that splits at semicolons or tabs sees no quotes in
+# mid-line, so there a new cell or row starts inside ours. Full-width signs count in East Asia.
+_FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])|^(?=[\t\r])')
 
 
 @contextmanager
@@ -21,7 +25,6 @@ def spreadsheet(path: Path) -> Iterator[Callable[[Prediction | Failure], None]]:
         # Excel reads UTF-8 only after a byte order mark.
         partial.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
     ):
-        # Quoted, so that a spreadsheet that splits at semicolons finds no new cell in a name.
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(COLUMNS)
         yield lambda result: writer.writerow(_row(result))
@@ -48,5 +51,4 @@ def _row(result: Prediction | Failure) -> list[str | float]:
 
 
 def _as_text(cell: str) -> str:
-    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-    return f"'{cell}" if is_formula else cell
+    return _FORMULA.sub("'", cell)

@@ -66,7 +66,8 @@ def identify(file: Path, header: Row, chosen: dict[str, str | None]) -> Columns:
     for role in sorted(_NAMES, key=lambda role: not chosen.get(role)):
         free = ["" if i in found.values() else name for i, name in enumerate(cells)]
         matches = _candidates(free, role, chosen.get(role))
-        setting = f", or name it with --set {role}_column=NAME" if role in chosen else ""
+        flags = f"--set {role}_column=NAME (--{role}-column NAME in check and evaluate)"
+        setting = f", or name it with {flags}" if role in chosen else ""
         if len(matches) > 1:
             raise FieldmarkError(
                 f"{file}, line {line}: the {role} column could be "

@@ -33,13 +33,19 @@ def read(root: Path) -> Dataset:
     classes, notes = _class_folders(root, left_out)
     fences = _distinct(list(classes))
     samples: list[Sample] = []
+    if any(folder.parent != root for folder in classes):  # beside splits, a folder is no class
+        hollow = []
+    else:
+        hollow = [Path(folder).name for folder in left_out.empty]
     for folder, split in classes.items():
         names = list(walk(folder, left_out, fences))
+        prefix = folder.relative_to(root).as_posix()
         if not names:
             left_out.empty.append(str(folder))
+            hollow.append(prefix)
             continue
         _refuse_splits_inside(folder, names)
-        label, prefix = _label(folder), folder.relative_to(root).as_posix()
+        label = _label(folder)
         samples += (Sample(f"{prefix}/{name}", label, split) for name in names)
     notes += left_out.notes(root)
     if not samples:
@@ -47,7 +53,7 @@ def read(root: Path) -> Dataset:
             f"{root} has no class folders with photos in them. Put each class's photos in a "
             f"folder of its own, or list them in a table and give that. {' '.join(notes)}".strip()
         )
-    return Dataset("class folders", root, tuple(samples), tuple(notes))
+    return Dataset("class folders", root, tuple(samples), tuple(notes), empty=tuple(hollow))
 
 
 def _class_folders(root: Path, left_out: _LeftOut) -> tuple[dict[Path, Split], list[str]]:

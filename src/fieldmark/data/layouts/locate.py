@@ -6,8 +6,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from fieldmark.data.files import is_photo, listing, real
+from fieldmark.data.files import MOST_DEPTH, is_photo, listing, real
 from fieldmark.data.names import tidy
+
+_TRIED = 100  # paths, to choose how all should change
 
 
 class _Folder:
@@ -15,7 +17,13 @@ class _Folder:
 
     def __init__(self, path: Path) -> None:
         self.real = real(path)
-        self.files = {name for name, is_folder in listing(path) if not is_folder}
+        self.files: set[str] = set()
+        self.folders: dict[str, list[str]] = {}  # by loose name
+        for name, is_folder in listing(path):
+            if is_folder:
+                self.folders.setdefault(_loose(name), []).append(name)
+            else:
+                self.files.add(name)
         self._loosely: dict[str, list[str]] = {}
 
     def find(self, name: str) -> list[str]:
@@ -38,6 +46,7 @@ class Locator:
         self.root = root
         self._spelled: dict[str, str | None] = {}
         self._folders: dict[str, _Folder] = {}
+        self._searched: set[str] = set()  # for files, as opposed to passed on the way
 
     def find(self, typed: str) -> list[str]:
         """The files that a path with forward slashes may mean, as they are spelled on disk."""
@@ -45,9 +54,8 @@ class Locator:
         parent = self._spell(typed_parent)
         if parent is None:
             return []
-        if parent not in self._folders:
-            self._folders[parent] = _Folder(self.root / parent)
-        return [posixpath.join(parent, file) for file in self._folders[parent].find(name)]
+        self._searched.add(parent)
+        return [posixpath.join(parent, file) for file in self._listed(parent).find(name)]
 
     def identity(self, found: str) -> str:
         """The same for two paths to one file."""
@@ -59,9 +67,15 @@ class Locator:
         return sorted(
             posixpath.join(parent, name)
             for parent, folder in self._folders.items()
+            if parent in self._searched
             for name in folder.files
             if folder.real + name not in identities and is_photo(name)
         )
+
+    def _listed(self, folder: str) -> _Folder:
+        if folder not in self._folders:
+            self._folders[folder] = _Folder(self.root / folder)
+        return self._folders[folder]
 
     def _spell(self, folder: str) -> str | None:
         if folder not in self._spelled:
@@ -72,26 +86,27 @@ class Locator:
         if os.path.isdir(self.root / folder):  # noqa: PTH112 - Path.is_dir raises on long names
             return folder
         typed_parent, name = posixpath.split(folder)
-        parent = self._spell(typed_parent) if name else None
+        parent = self._spell(typed_parent) if name and folder.count("/") < MOST_DEPTH else None
         if parent is None:
             return None
-        entries = listing(self.root / parent)
-        matches = [sub for sub, is_folder in entries if is_folder and _loose(sub) == _loose(name)]
+        matches = self._listed(parent).folders.get(_loose(name), [])
         return posixpath.join(parent, matches[0]) if len(matches) == 1 else None
 
 
-def rebase(root: Path, paths: list[str]) -> tuple[list[str], list[str]]:
-    """The paths and a note, where one change to all of them is what finds every file.
+def rebase(locator: Locator, paths: list[str]) -> tuple[list[str], list[str]]:
+    """The paths and a note, where one change to all of them is what finds most files.
 
     That serves full paths from a Windows machine, and bare names of photos in one sub-folder.
     """
-    locator = Locator(root)
     if not paths or any(locator.find(path) for path in paths):
         return paths, []
+    trial = Locator(locator.root)
+    sample = paths[:: len(paths) // _TRIED + 1]
     fits = [
         (old, new)
-        for old, new in _moves(root, paths[0])
-        if all(path.startswith(old) and locator.find(new + path[len(old) :]) for path in paths)
+        for old, new in _moves(locator.root, paths[0])
+        if all(path.startswith(old) for path in paths)
+        and sum(bool(trial.find(new + path[len(old) :])) for path in sample) > len(sample) / 2
     ]
     if len(fits) != 1:
         return paths, []

@@ -1,15 +1,21 @@
 """The cells of a CSV, TSV or xlsx file, as the text that was typed."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 from fieldmark.errors import FieldmarkError
 
 Row = tuple[int, list[str]]  # line number, cells
+
+MOST_BYTES = 500_000_000  # of a workbook, unpacked
+MOST_LINES = 3_000_000
+MOST_CHARACTERS = 100_000  # in a line
+MOST_CELLS = 20_000_000  # in a workbook, with the empty ones left of a filled one
 
 
 def read_text(file: Path, remedy: str) -> str:
@@ -19,17 +25,33 @@ def read_text(file: Path, remedy: str) -> str:
         raise FieldmarkError(f"{file} is not UTF-8 text. {remedy}") from error
 
 
-def text_rows(file: Path, text: str, delimiter: str) -> Iterator[Row]:
-    """The rows that are not empty."""
-    # Strict, or an unclosed quote would swallow the rows after it.
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+def check_text(file: Path) -> None:
+    """Refuse a file that is too large or not UTF-8, without keeping any of it."""
+    _at_most(file, file.stat().st_size, MOST_BYTES, "bytes")
+    try:
+        with file.open(encoding="utf-8-sig") as stream:
+            lines = iter(partial(stream.readline, MOST_CHARACTERS + 1), "")
+            for number, line in enumerate(lines, start=1):
+                _at_most(file, number, MOST_LINES, "lines")
+                _at_most(file, len(line), MOST_CHARACTERS, "characters in one line")
+    except UnicodeDecodeError as error:
+        raise FieldmarkError(
+            f"{file} is not UTF-8 text. Save it as 'CSV UTF-8' or as xlsx."
+        ) from error
+
+
+def text_rows(file: Path, delimiter: str) -> Iterator[Row]:
+    """The rows that are not empty, of a file that passed `check_text`."""
     line = 1
     try:
-        for raw in reader:
-            cells = [cell.strip() for cell in raw]
-            if any(cells):
-                yield line, cells
-            line = reader.line_num + 1
+        with file.open(encoding="utf-8-sig") as stream:
+            # Strict, or an unclosed quote would swallow the rows after it.
+            reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=True)
+            for raw in reader:
+                cells = [cell.strip() for cell in raw]
+                if any(cells):
+                    yield line, cells
+                line = reader.line_num + 1
     except csv.Error as error:
         raise FieldmarkError(
             f"{file}, line {line}: the quotes do not match ({error}). "
@@ -41,20 +63,37 @@ def workbook_rows(file: Path) -> dict[str, list[Row]]:
     """The rows that are not empty, for each visible sheet."""
     from openpyxl import load_workbook
 
-    sheets = {}
+    sheets: dict[str, list[Row]] = {}
+    cells = 0
     with file.open("rb") as stream:
         try:
+            unpacked = sum(member.file_size for member in ZipFile(stream).infolist())
+            _at_most(file, unpacked, MOST_BYTES, "bytes when unpacked")
             for sheet in load_workbook(stream, read_only=True, data_only=True).worksheets:
                 if sheet.sheet_state == "visible":
                     sheet.reset_dimensions()  # some programs record a wrong size
-                    rows = ([_shown(cell) for cell in row] for row in sheet.iter_rows())
-                    sheets[sheet.title] = [row for row in enumerate(rows, start=1) if any(row[1])]
+                    rows = sheets[sheet.title] = []
+                    for line, row in enumerate(sheet.iter_rows(), start=1):
+                        cells += len(row) or 1
+                        _at_most(file, cells, MOST_CELLS, "cells")
+                        if any(shown := [_shown(cell) for cell in row]):
+                            rows.append((line, shown))
+        except (FieldmarkError, MemoryError):
+            raise
         except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise
             raise FieldmarkError(
                 f"{file} is not a readable workbook ({error}). "
                 "Save it again as xlsx without a password, or as CSV UTF-8."
             ) from error
     return sheets
+
+
+def _at_most(file: Path, count: int, most: int, what: str) -> None:
+    if count > most:
+        raise FieldmarkError(
+            f"{file} has more than {most:,} {what}, which is the limit for a table. Keep only the "
+            "rows and columns that are needed."
+        )
 
 
 def _shown(cell: Any) -> str:

@@ -10,24 +10,43 @@ from fieldmark.data.dataset import Dataset, Sample, Split
 from fieldmark.data.files import listing
 from fieldmark.data.layouts.columns import Columns, identify, likeness
 from fieldmark.data.layouts.locate import Locator, rebase
-from fieldmark.data.layouts.sheets import Row, read_text, text_rows, workbook_rows
+from fieldmark.data.layouts.sheets import Row, check_text, text_rows, workbook_rows
 from fieldmark.data.names import counted, split_named, tidy
 from fieldmark.errors import FieldmarkError, some
 
 _HEADER_WITHIN = 50  # rows
 
-# Each kind of fault, with its remedy.
-_WIDE = "More cells than the header has", "Put quotes around a cell that holds the separator."
-_NO_IMAGE = "No image", "Fill it in, or delete the row."
-_NO_LABEL = "No label", "Fill it in, or delete the row."
-_SPLIT = "Unknown split", "Write train, val or test, or remove the column."
-_MISSING = "No such file", "Paths are relative to the table. Correct them, or delete the rows."
-_SEVERAL = "Several files match", "Write the file's exact name, with its extension."
+
+class Fault(NamedTuple):
+    cause: str
+    remedy: str
+    kind: str = "bad-row"  # of the finding that `check` makes of it
+
+
+_WIDE = Fault(
+    "More cells than the header has", "Put quotes around a cell that holds the separator."
+)
+_NO_IMAGE = Fault("No image", "Fill it in, or delete the row.")
+_NO_LABEL = Fault("No label", "Fill it in, or delete the row.")
+_SPLIT = Fault("Unknown split", "Write train, val or test, or remove the column.")
+_MISSING = Fault(
+    "No such file",
+    "Paths are relative to the table. Correct them, or delete the rows.",
+    "missing-file",
+)
+_SEVERAL = Fault("Several files match", "Write the file's exact name, with its extension.")
 _CONFLICT = {
-    field: (f"A photo with two {field}s", "Keep one row for each photo.")
-    for field in ("label", "split", "group")
+    field: Fault(f"A photo with two {field}s", "Keep one row for each photo.", kind)
+    for field, kind in (("label", "conflict"), ("split", "leak"), ("group", "bad-row"))
 }
-_Faults = dict[tuple[str, str], list[str]]
+_Faults = dict[Fault, list[tuple[str, str]]]  # where in the table, and the photo's path if any
+
+
+class FaultyRows(FieldmarkError):
+    """Some rows cannot be used. `dataset` holds the others, for a caller that only reports."""
+
+    dataset: Dataset
+    faults: _Faults
 
 
 class _Entry(NamedTuple):
@@ -52,12 +71,18 @@ def read(file: Path, image_column: str | None, label_column: str | None) -> Data
     faults: _Faults = {}
     entries = list(_entries(rows, columns, faults))
     samples, more_notes = _samples(file.parent, entries, faults)
+    dataset = Dataset("table", file.parent, samples, (*notes, *columns.notes(), *more_notes))
     if faults:
-        found = [f"{fault}: {some(where)}. {remedy}" for (fault, remedy), where in faults.items()]
-        raise FieldmarkError(f"{file}: " + "\n".join(found))
+        found = [
+            f"{fault.cause}: {some([where for where, _ in places])}. {fault.remedy}"
+            for fault, places in faults.items()
+        ]
+        error = FaultyRows(f"{file}: " + "\n".join(found))
+        error.dataset, error.faults = dataset, faults
+        raise error
     if not samples:
         raise FieldmarkError(f"{file} has no rows below its header. Add a row for each photo.")
-    return Dataset("table", file.parent, samples, (*notes, *columns.notes(), *more_notes))
+    return dataset
 
 
 def _open(file: Path, chosen: dict[str, str | None]) -> tuple[Row, Iterable[Row], list[str]]:
@@ -67,8 +92,8 @@ def _open(file: Path, chosen: dict[str, str | None]) -> tuple[Row, Iterable[Row]
         sheets = workbook_rows(file)
         heads = {name: rows[:_HEADER_WITHIN] for name, rows in sheets.items()}
     elif suffix in (".csv", ".tsv", ".txt", ".tab"):
-        text = read_text(file, "Save it as 'CSV UTF-8' or as xlsx.")
-        sheets, heads = {}, {mark: _head(text_rows(file, text, mark)) for mark in ",;\t"}
+        check_text(file)
+        sheets, heads = {}, {mark: _head(text_rows(file, mark)) for mark in ",;\t"}
     else:
         raise FieldmarkError(
             f"{file} is not a CSV, TSV or xlsx table. Save a table in one of those formats, "
@@ -82,7 +107,7 @@ def _open(file: Path, chosen: dict[str, str | None]) -> tuple[Row, Iterable[Row]
             "photo, with quotes that match."
         )
     key, header = max(candidates, key=lambda candidate: likeness(candidate[1][1], chosen))
-    rows = sheets[key] if sheets else text_rows(file, text, key)
+    rows = sheets[key] if sheets else text_rows(file, key)
     unread = [f"'{name}'" for name in sheets if name != key and sheets[name]]
     notes = [f"Read the sheet '{key}', not {some(unread)}."] if unread else []
     return header, (row for row in rows if row[0] > header[0]), notes
@@ -106,19 +131,21 @@ def _entries(rows: Iterable[Row], columns: Columns, faults: _Faults) -> Iterator
             "" if i is None or i >= len(cells) else cells[i] for i in wanted
         )
         if any(cells[len(columns.header) :]):
-            faults.setdefault(_WIDE, []).append(f"line {line}")
+            faults.setdefault(_WIDE, []).append((f"line {line}", ""))
         elif not image:
-            faults.setdefault(_NO_IMAGE, []).append(f"line {line}")
+            faults.setdefault(_NO_IMAGE, []).append((f"line {line}", ""))
         elif not tidied(label):
-            faults.setdefault(_NO_LABEL, []).append(f"line {line} ({image})")
+            faults.setdefault(_NO_LABEL, []).append((f"line {line} ({image})", image))
         else:
-            yield _Entry(line, image.replace("\\", "/"), tidied(label), split, tidied(group))
+            path = image.replace("\\", "/")
+            yield _Entry(line, path, tidied(label), tidied(split), tidied(group))
 
 
 def _samples(
     root: Path, entries: list[_Entry], faults: _Faults
 ) -> tuple[tuple[Sample, ...], list[str]]:
-    paths, notes = rebase(root, [entry.image for entry in entries])
+    locator = Locator(root)
+    paths, notes = rebase(locator, [entry.image for entry in entries])
     splits: dict[str, Split | None] = {
         name: split_named(name) for name in {e.split for e in entries}
     }
@@ -127,16 +154,15 @@ def _samples(
         if len(splits) > 1:
             notes.append("Rows with an empty split are training photos.")
 
-    locator = Locator(root)
     kept: dict[str, tuple[int, Sample]] = {}
     repeats = []
     for entry, path in zip(entries, paths, strict=True):
         found, split = locator.find(path), splits[entry.split]
         if split is None:
-            faults.setdefault(_SPLIT, []).append(f"line {entry.line} ('{entry.split}')")
+            faults.setdefault(_SPLIT, []).append((f"line {entry.line} ('{entry.split}')", path))
         if len(found) != 1:
             where = f"line {entry.line} ({' or '.join(found) or path})"
-            faults.setdefault(_SEVERAL if found else _MISSING, []).append(where)
+            faults.setdefault(_SEVERAL if found else _MISSING, []).append((where, path))
         elif split is not None:
             sample = Sample(found[0], entry.label, split, entry.group or None)
             line, first = kept.setdefault(locator.identity(sample.path), (entry.line, sample))
@@ -158,4 +184,5 @@ def _compare(first: Sample, again: Sample, lines: str, faults: _Faults) -> None:
     for field, fault in _CONFLICT.items():
         one, other = getattr(first, field) or "", getattr(again, field) or ""
         if one != other:
-            faults.setdefault(fault, []).append(f"{lines} ({first.path}: '{one}', '{other}')")
+            where = f"{lines} ({first.path}: '{one}', '{other}')"
+            faults.setdefault(fault, []).append((where, first.path))
