@@ -1,0 +1,156 @@
+"""What a study is made of, and what comes of it."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from fieldmark.errors import FieldmarkError
+from fieldmark.training.request import Request, Resolved, merge
+
+MOST_CELLS = 10_000
+MOST_TRIALS = 1_000
+
+
+@dataclass(frozen=True)
+class Arm:
+    """A row of the table: a method, with any settings that set it apart."""
+
+    name: str
+    settings: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    path: Path
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    tests: Mapping[str, Path] = field(default_factory=dict)  # more test sets, by name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    """One training. With `trials`, the first cell of its row and column is tuned for all seeds."""
+
+    arm: str
+    dataset: str
+    amount: str
+    seed: int
+    settings: Mapping[str, Any]  # `train`'s keywords
+    tests: Mapping[str, Path] = field(default_factory=dict)
+    trials: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.arm} on {self.dataset} ({self.amount}), seed {self.seed}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    arm: str
+    dataset: str
+    amount: str
+    seed: int
+    method: str
+    error: str | None = None
+    diverged: bool = False
+    chosen: dict[str, Any] = field(default_factory=dict)
+    trials: int = 0
+    val: dict[str, float] | None = None
+    test: dict[str, float] | None = None
+    extra: dict[str, dict[str, float]] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    kept_epoch: int | None = None
+    seconds: float = 0.0
+    tuning_seconds: float = 0.0
+    run: str | None = None  # relative to the study's folder
+    hits: str = field(default="", repr=False)  # "1" for each test photo that it gets right
+    labels: list[int] = field(default_factory=list, repr=False)
+
+    def record(self) -> dict[str, Any]:
+        """For results.json: all but the photo-by-photo fields."""
+        return {key: value for key, value in vars(self).items() if key not in ("hits", "labels")}
+
+    def drop(self, test: str) -> float:
+        """The share of its top-1 that it loses on another test set."""
+        assert self.test is not None
+        own = self.test["top1"]
+        return (own - self.extra[test]["top1"]) / own if own else 0.0
+
+
+def grid(
+    arms: Sequence[Arm],
+    benchmarks: Sequence[Benchmark],
+    *,
+    amounts: Sequence[Mapping[str, Any]] = ({},),
+    seeds: Sequence[int] = (0,),
+    settings: Mapping[str, Any] | None = None,
+    trials: int = 0,
+    config: Path | None = None,
+) -> list[Cell]:
+    """Every combination, seed by seed, so that a study stopped early is a smaller study."""
+    count = len(arms) * len(benchmarks) * len(amounts) * len(seeds)
+    if not 0 < count <= MOST_CELLS:
+        raise FieldmarkError(
+            f"A study has 1 to {MOST_CELLS:,} cells, and this one would have {count:,}. Change "
+            "the number of methods, rates or seeds."
+        )
+    if not 0 <= trials <= MOST_TRIALS:
+        raise FieldmarkError(f"--trials must be from 0 to {MOST_TRIALS:,}, not {trials}.")
+    cells = []
+    for seed, benchmark, amount, arm in product(seeds, benchmarks, amounts, arms):
+        shared = _layered(settings or {}, benchmark.settings, amount)
+        place = {"data": benchmark.path, "seed": seed}
+        given = merge(config, _layered(shared, arm.settings, place))
+        if any(_layered(arm.settings).get(key) is not None for key in ("seed", "shots", "rate")):
+            raise FieldmarkError(
+                f"{arm.name} sets its own seed, shots or rate, but all methods must train on the "
+                "same photos. Give those for the whole study."
+            )
+        resolved = resolve(given).settings
+        cells.append(
+            Cell(
+                arm=arm.name,
+                dataset=benchmark.name,
+                amount=amount_name(resolved.shots, resolved.rate),
+                seed=seed,
+                settings=given,
+                tests=benchmark.tests,
+                trials=trials,
+            )
+        )
+    refuse_repeats(map(str, cells), "The study has")
+    return cells
+
+
+def request(given: Mapping[str, Any]) -> Request:
+    """For reading settings as `train` would, without a run."""
+    return Request(given=given, out=Path(), overwrite=False, quiet=True)
+
+
+def resolve(given: Mapping[str, Any]) -> Resolved:
+    return request(given).resolve()
+
+
+def bare(key: str) -> str:
+    """`weight`, of `options.weight` or `bss.weight`."""
+    return key.rpartition(".")[2]
+
+
+def amount_name(shots: int | None, rate: float | None) -> str:
+    if shots is not None:
+        return f"{shots} shot{'s' * (shots != 1)}"
+    return "all" if rate is None else f"{100 * rate:g}%"
+
+
+def refuse_repeats(names: Iterable[str], opening: str) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise FieldmarkError(f"{opening} {twice[0]} twice. Give each once.")
+
+
+def _layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for layer in layers:
+        flat |= merge(None, {key: value for key, value in layer.items() if value is not None})
+    return flat

@@ -1,0 +1,146 @@
+"""The tables, plots and page of a comparison or a search, from its plain data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fieldmark import progress
+from fieldmark.experiments import plots
+from fieldmark.experiments.findings import headline
+from fieldmark.experiments.schedule import describe_values
+from fieldmark.experiments.store import Store
+from fieldmark.experiments.summary import METRICS
+from fieldmark.experiments.tables import Table
+from fieldmark.reporting import figures
+from fieldmark.reporting.pages import write_page
+from fieldmark.runs.folder import REPORT
+
+RESULTS = "results.json"
+
+
+def write_comparison(store: Store, comparison: Mapping[str, Any]) -> None:
+    rows, table = comparison["rows"], comparison_table(comparison)
+    store.write(RESULTS, comparison)
+    store.write_text("table.md", table.markdown())
+    store.write_text("table.tex", table.latex())
+    store.write_text("table.csv", _raw(rows).csv())
+    store.write_text("cells.csv", _raw(comparison["cells"]).csv())
+    scores = plots.scores(rows, METRICS[comparison["metric"]])
+    for kind in figures.FORMATS:
+        figures.save(scores, store.path / f"plot.{kind}")
+    charts = {"Each method's mean and its 95% interval over seeds.": scores}
+    if any(row["difference"] is not None for row in rows):
+        caption = "Paired differences with 95% intervals. A hollow point is not a finding."
+        charts[caption] = plots.differences(rows, comparison["baseline"])
+    tables = {"Results": table}
+    if tuned := [row for row in rows if row["trials"]]:
+        tables["What tuning chose"] = Table(
+            ("Photos", "Method", "Trials", "Tuning time", "Chosen"),
+            [
+                (
+                    row["amount"],
+                    row["arm"],
+                    str(row["trials"]),
+                    progress.duration(row["tuning_seconds"]),
+                    describe_values(row["chosen"]),
+                )
+                for row in tuned
+            ],
+        )
+    _page(
+        store, f"Methods compared on {comparison['dataset']}", headline(comparison), charts, tables
+    )
+
+
+def comparison_table(comparison: Mapping[str, Any]) -> Table:
+    rows = comparison["rows"]
+    others = list(dict.fromkeys(name for row in rows for name in row["extra"]))
+    header = ["Photos", "Method", "Seeds", METRICS[comparison["metric"]].capitalize()]
+    header += [f"Over {comparison['baseline']}", "p", "Verdict"]
+    header += [title for name in others for title in (name, "Drop")]
+    lines = []
+    for row in rows:
+        seeds = f"{row['seeds']}" + f" of {row['seeds'] + row['failed']}" * (row["failed"] > 0)
+        line = [row["amount"], row["arm"], seeds, _points(row["mean"], row["margin"])]
+        line += [_points(row["difference"], row["difference_margin"], "+"), _p(row["p"])]
+        line.append(row["verdict"])
+        for extra in (row["extra"].get(name, {}) for name in others):
+            line.append(_points(extra.get("top1"), extra.get("margin")))
+            line.append(_points(extra.get("drop"), extra.get("drop_margin")))
+        line.append("" if row["seconds"] is None else progress.duration(row["seconds"]))
+        line.append("" if row["cost"] is None else f"{row['cost']:.2f}x")
+        lines.append(line)
+    drop = ["A drop is the percentage of its top-1 that a model loses on that other test set."]
+    return Table([*header, "Time", "Cost"], lines, [*comparison["notes"], *drop * bool(others)])
+
+
+def write_tuning(store: Store, tuning: Mapping[str, Any]) -> None:
+    store.write(RESULTS, tuning)
+    trials = [{k: v for k, v in trial.items() if k != "curve"} for trial in tuning["trials"]]
+    store.write_text("trials.csv", _raw(trials).csv())
+    chart = plots.trials(tuning["trials"], METRICS[tuning["metric"]])
+    charts = {"Each trial's validation score. A hollow point was stopped early.": chart}
+    title = f"Tuning {tuning['method']} on {tuning['dataset']}"
+    _page(store, title, tuning_headline(tuning), charts, {"Trials": tuning_table(tuning)})
+
+
+def tuning_table(tuning: Mapping[str, Any]) -> Table:
+    names = tuning["searched"]
+    rows = [
+        (
+            str(trial["number"]),
+            *(str(trial["values"].get(name, tuning["defaults"][name])) for name in names),
+            _points(trial["score"], None),
+            "best" if trial["number"] == tuning["best_trial"] else trial["state"],
+            progress.duration(trial["seconds"]),
+        )
+        for trial in tuning["trials"]
+    ]
+    note = (
+        f"Scores are {METRICS[tuning['metric']]} in percent on {tuning['val_photos']:,} validation "
+        "photos; trial 0 has the defaults. The best of many trials is too high as an estimate. "
+        "No test photo was read."
+    )
+    return Table(("Trial", *names, "Validation", "State", "Time"), rows, [note])
+
+
+def tuning_headline(tuning: Mapping[str, Any]) -> str:
+    return f"Best: {describe_values(tuning['best'])}, with {tuning['score']:.1%} on validation."
+
+
+def _page(
+    store: Store, title: str, lead: str, charts: Mapping[str, Any], tables: Mapping[str, Table]
+) -> None:
+    inlined = {caption: figures.inline(figure, caption) for caption, figure in charts.items()}
+    values = {"title": title, "lead": lead, "charts": inlined, "tables": tables}
+    write_page(store.path / REPORT, "study.html", **values)
+
+
+def _points(value: float | None, margin: float | None, sign: str = "") -> str:
+    if value is None:
+        return ""
+    return f"{100 * value:{sign}z.1f}" + ("" if margin is None else f" ± {100 * margin:.1f}")
+
+
+def _p(p: float | None) -> str:
+    if p is None:
+        return ""
+    return "<0.001" if p < 0.001 else f"{p:.3f}"
+
+
+def _raw(records: list[Mapping[str, Any]]) -> Table:
+    """Every field in a column of its own, as a fraction where it is a score."""
+    flat = [_flattened(record) for record in records]
+    header = list(dict.fromkeys(key for record in flat for key in record))
+    return Table(header, [[record.get(key, "") for key in header] for record in flat])
+
+
+def _flattened(record: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    flat = {}
+    for key, value in record.items():
+        if isinstance(value, Mapping):
+            flat |= _flattened(value, f"{prefix}{key}.")
+        elif isinstance(value, float):
+            flat[prefix + key] = f"{value:.6g}"
+        elif value is not None or key not in ("val", "test"):
+            flat[prefix + key] = "" if value is None else str(value)
+    return flat
