@@ -2,32 +2,55 @@
 
 from fieldmark.training.recipe import Recipe
 
-_PAPER_PROBE = {"probe_solver": "epochs"}
+_BOTH = {
+    "backbone": "resnet50.tv_in1k",
+    "size": 224,
+    "eval_crop": 224 / 256,
+    "interpolation": "bilinear",
+    "crop_shape": "square",
+    "optimizer": "sgd",
+    "lr": 1e-3,
+    "head_lr": 1e-2,
+    "warmup": 0,
+    "balance": "off",
+}
+_PROTOREG = _BOTH | {
+    "method": "protoreg",
+    "resize": "squash",
+    "decode_side": 800,  # the smallest crop then still has 224 pixels a side
+    "crop_area": 0.08,
+    "weight_decay": 1e-4,
+    "batch_size": 64,
+    "epochs": 100,
+}
+_CONCEPT_TUNING = _BOTH | {
+    "method": "concept-tuning",
+    "resize": "short-side",
+    "decode_side": 512,
+    "crop_area": 0.2,
+    "weight_decay": 5e-4,
+    "batch_size": 48,
+    "steps_per_epoch": 500,
+    "val_fraction": 0,  # the paper trains on everything, so the last epoch is kept
+}
+_STEPPED = {"epochs": 50, "schedule": "step", "milestones": (12 / 50, 24 / 50)}
+_COSINE = {"epochs": 20, "schedule": "cosine", "lr": 1e-2}
+_CIFAR = {"batch_size": 128, "steps_per_epoch": 200}
+
+_PROBE = {"probe_solver": "epochs"}
+_PROBES = {"probe": _PROBE, "lp-ft": _PROBE, "protoreg-lp": {**_PROBE, "probe_patience": 1}}
+# A method's own defaults suit short runs; these are the published ones.
+_QUEUES = {"queue_init": "random"}
+_CONTRASTS = {**_QUEUES, "contrast_ramp": 0}
+_METHODS = _PROBES | {
+    "bi-tuning": _QUEUES,
+    "concept-tuning-rare": _CONTRASTS,
+    "concept-tuning": _CONTRASTS,
+}
 
 NAMED = {
-    "protoreg-paper": Recipe(
-        {
-            "method": "protoreg",
-            "backbone": "resnet50.tv_in1k",
-            "size": 224,
-            "resize": "squash",
-            "eval_crop": 224 / 256,
-            "interpolation": "bilinear",
-            "decode_side": 800,  # the smallest crop then still has 224 pixels a side
-            "crop_area": 0.08,
-            "crop_shape": "square",
-            "optimizer": "sgd",
-            "lr": 1e-3,
-            "head_lr": 1e-2,
-            "weight_decay": 1e-4,
-            "batch_size": 64,
-            "epochs": 100,
-            "warmup": 0,
-        },
-        {
-            "probe": _PAPER_PROBE,
-            "lp-ft": _PAPER_PROBE,
-            "protoreg-lp": {**_PAPER_PROBE, "probe_patience": 1},
-        },
-    ),
+    "protoreg-paper": Recipe(_PROTOREG, _PROBES),
+    "concept-tuning-paper": Recipe(_CONCEPT_TUNING | _STEPPED, _METHODS),
+    "concept-tuning-paper-cars": Recipe(_CONCEPT_TUNING | _COSINE, _METHODS),
+    "concept-tuning-paper-cifar": Recipe(_CONCEPT_TUNING | _COSINE | _CIFAR, _METHODS),
 }

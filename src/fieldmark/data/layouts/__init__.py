@@ -5,12 +5,10 @@ from operator import attrgetter
 from pathlib import Path
 
 from fieldmark.data.dataset import Dataset
-from fieldmark.data.layouts import cub, folders, table
+from fieldmark.data.layouts import aircraft, folders, lists, table, vegfru
+from fieldmark.data.layouts.catalogue import BENCHMARKS
 from fieldmark.data.names import natural
 from fieldmark.errors import FieldmarkError, some
-
-# A benchmark's reader takes a folder and returns None unless the layout is its own.
-BENCHMARKS = (cub.read,)
 
 
 def read_dataset(
@@ -32,7 +30,8 @@ def _read(path: Path, image_column: str | None, label_column: str | None) -> Dat
     if not path.exists():
         raise FieldmarkError(f"{path} does not exist. Give a folder of photos or a table.")
     if not path.is_dir():
-        return table.read(path, image_column, label_column)
+        listed = None if image_column or label_column else _read_list(path)
+        return listed or table.read(path, image_column, label_column)
     if tables := table.find(path):
         dataset = table.read(tables[0], image_column, label_column)
         unread = [f"Read {tables[0].name}, not {other.name}." for other in tables[1:]]
@@ -42,10 +41,21 @@ def _read(path: Path, image_column: str | None, label_column: str | None) -> Dat
             f"{path} holds no labels.csv, so image_column and label_column do not apply. "
             "Give the table itself, or drop those settings."
         )
-    for read in BENCHMARKS:
-        if benchmark := read(path):
-            return benchmark
+    found = [(each, root) for each in BENCHMARKS.values() if (root := each.find(path))]
+    if len(found) > 1:
+        places = [f"{each.title} in {root}" for each, root in found]
+        raise FieldmarkError(f"{path} holds several benchmarks: {some(places)}. Give one of them.")
+    if found:
+        benchmark, root = found[0]
+        return benchmark.read(root)
+    if file := lists.find(path):
+        return lists.read(file)
     return folders.read(path)
+
+
+def _read_list(file: Path) -> Dataset | None:
+    benchmark = aircraft.read_list(file) or vegfru.read_list(file)
+    return benchmark or (lists.read(file) if lists.is_list(file) else None)
 
 
 def _case_notes(dataset: Dataset) -> list[str]:

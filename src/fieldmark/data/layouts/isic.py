@@ -1,0 +1,74 @@
+"""ISIC 2018 task 3, whose training set is HAM10000 (Tschandl, Rosendahl and Kittler, 2018)."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from fieldmark.data.dataset import Dataset, Sample, Split
+from fieldmark.data.layouts.benchmark import Benchmark
+from fieldmark.data.layouts.records import records
+from fieldmark.errors import FieldmarkError, some
+
+_STEM = "ISIC2018_Task3_"
+_PARTS: dict[Split, str] = {"train": "Training", "val": "Validation", "test": "Test"}
+_DIAGNOSES = ("MEL", "NV", "BCC", "AKIEC", "BKL", "DF", "VASC")
+_LESIONS = f"{_STEM}Training_LesionGroupings.csv"
+
+
+def _read(root: Path) -> Dataset:
+    listed: list[Sample] = []
+    notes = ["Most photos show one class, NV: go by the balanced score."]
+    folders = []
+    for split, part in _PARTS.items():
+        folder, truth = f"{_STEM}{part}_Input", f"{_STEM}{part}_GroundTruth"
+        table = f"{truth}/{truth}.csv" if (root / truth).is_dir() else f"{truth}.csv"
+        if split == "train":
+            ISIC.need(root, table, folder)
+        elif not (root / table).is_file():
+            notes.append(f"No {part.lower()} split: {table} is absent. It is at {ISIC.source}.")
+            continue
+        labels = dict(_diagnoses(root / table))
+        lesions = _lesions(root, labels) if split == "train" else {}
+        folders.append(folder)
+        listed += (
+            Sample(f"{folder}/{image}.jpg", label, split, lesions.get(image))
+            for image, label in labels.items()
+        )
+    return ISIC.gather(root, listed, folders, *notes)
+
+
+def _diagnoses(file: Path) -> Iterator[tuple[str, str]]:
+    seen = set()
+    for line, (image, *cells) in records(file, ("image", *_DIAGNOSES), ISIC.remedy):
+        marks = [cell.removesuffix(".0") for cell in cells]
+        if image in seen or sorted(marks) != ["0"] * (len(marks) - 1) + ["1"]:
+            raise FieldmarkError(
+                f"{file}, line {line}: expected a new image with exactly one diagnosis. "
+                f"{ISIC.remedy}"
+            )
+        seen.add(image)
+        yield image, _DIAGNOSES[marks.index("1")]
+
+
+def _lesions(root: Path, images: dict[str, str]) -> dict[str, str]:
+    """Without them, photos of one lesion would land in both training and validation."""
+    file, column = root / _LESIONS, "image"
+    if not file.is_file() and (metadata := sorted(root.glob("HAM10000_metadata*.csv"))):
+        file, column = metadata[0], "image_id"
+    ISIC.need(root, file.name)
+    rows = records(file, (column, "lesion_id"), ISIC.remedy)
+    lesions = {image: lesion for _, (image, lesion) in rows}
+    if unknown := [image for image in images if image not in lesions]:
+        raise FieldmarkError(f"{file} names no lesion for {some(unknown)}. {ISIC.remedy}")
+    return lesions
+
+
+ISIC = Benchmark(
+    name="isic2018",
+    title="ISIC 2018 task 3",
+    source="challenge.isic-archive.com",
+    classes=7,
+    photos=10_015,
+    homes=("isic2018",),
+    recognise=lambda root: any(root.glob(f"{_STEM}*")),
+    read=_read,
+)
