@@ -4,7 +4,7 @@ from base64 import b64encode
 from collections.abc import Iterable
 from functools import cache, partial
 from io import BytesIO
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -73,5 +73,6 @@ def _environment() -> Environment:
         "number": lambda value, spec=",": "n/a" if value is None else format(value, spec),
         "counted": counted,
         "duration": duration,
+        "file_name": lambda path: PurePath(path).name,  # pages are shared; local paths are private
     }
     return environment

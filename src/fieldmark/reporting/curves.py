@@ -1,0 +1,97 @@
+"""A run's history as lines. Epochs are counted on across the stages of a run."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+from fieldmark.reporting import charts
+from fieldmark.reporting.saved_run import SavedRun
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Row = dict[str, Any]
+Pick = str | Callable[[Row], float | None]
+
+CAPTION = (
+    "Training accuracy is the running figure on augmented batches. "
+    "Loss terms include their weights."
+)
+
+
+def line(history: Sequence[Row], pick: Pick) -> charts.Line:
+    """The rows that have this value; the line breaks where a new stage starts."""
+    points: list[tuple[float, float]] = []
+    stage = None
+    for epoch, row in zip(_epochs(history), history, strict=True):
+        value = row.get(pick) if isinstance(pick, str) else pick(row)
+        if value is not None:
+            if points and row["stage"] != stage:
+                points.append((epoch, math.nan))
+            points.append((epoch, value))
+            stage = row["stage"]
+    return points
+
+
+def nested(group: str, name: str) -> Pick:
+    return lambda row: row.get(group, {}).get(name)
+
+
+def has_epochs(run: SavedRun) -> bool:
+    return any("loss" in row for row in run.history)
+
+
+def of_one_run(run: SavedRun) -> Iterator[tuple[str, "Figure"]]:
+    """Figures, each with a name for its file."""
+    if not has_epochs(run):
+        return
+    history, stages = run.history, _stages(run.history)
+    series = {"Validation": line(history, "val_top1"), "Training": line(history, "train_top1")}
+    if any(series.values()):
+        yield "accuracy", charts.lines("Top-1", series, unit="%", stages=stages, legend=True)
+    for title, pick, unit in (
+        ("Training minus validation top-1", _gap, "%"),
+        ("Validation loss", "val_loss", ""),
+        *((f"Loss term: {term}", nested("loss", term), "") for term in _terms(history)),
+        ("Learning rate", "lr", ""),
+    ):
+        if points := line(history, pick):
+            yield title, charts.lines(title, {title: points}, unit=unit, stages=stages)
+
+
+def of_several_runs(runs: Sequence[SavedRun]) -> Iterator[tuple[str, "Figure"]]:
+    if not any(map(has_epochs, runs)):
+        return
+    terms = _terms([row for run in runs for row in run.history])
+    for title, pick, unit in (
+        ("Validation top-1", "val_top1", "%"),
+        ("Training top-1", "train_top1", "%"),
+        ("Training minus validation top-1", _gap, "%"),
+        *((f"Loss term: {term}", nested("loss", term), "") for term in terms),
+        ("Learning rate", "lr", ""),
+    ):
+        series = {run.name: line(run.history, pick) for run in runs}
+        if any(series.values()):
+            yield title, charts.lines(title, series, unit=unit, legend=True)
+
+
+def _epochs(history: Sequence[Row]) -> Iterator[int]:
+    return accumulate(int("loss" in row) for row in history)  # a probe's row is no epoch
+
+
+def _stages(history: Sequence[Row]) -> list[tuple[float, str]]:
+    starts: dict[str, float] = {}
+    for epoch, row in zip(_epochs(history), history, strict=True):
+        if "loss" in row:
+            starts.setdefault(row["stage"], epoch - 0.5)
+    return [(start, stage) for stage, start in starts.items()] if len(starts) > 1 else []
+
+
+def _terms(history: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(term for row in history for term in row.get("loss", ())))
+
+
+def _gap(row: Row) -> float | None:
+    train, val = row.get("train_top1"), row.get("val_top1")
+    return None if train is None or val is None else train - val

@@ -1,0 +1,86 @@
+"""The full report's evidence maps: the same photos for every run and every kind of map."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain, zip_longest
+
+import numpy as np
+
+from fieldmark.evaluation.arrays import sample_rows
+from fieldmark.inference.model import Model, load
+from fieldmark.reporting.evidence import TITLES, evidence, methods_for
+from fieldmark.reporting.outputs import Outputs
+from fieldmark.reporting.saved_run import SavedRun
+from fieldmark.reporting.sections import STRIP, Note, Section, Sheet, Tile
+
+
+def evidence_section(runs: Sequence[SavedRun], device: str) -> Section:
+    section = Section(
+        "Where the model looks",
+        "The evidence for each photo's true class. It should lie on the subject, not on the "
+        "background.",
+    )
+    photos = _chosen_photos(runs)
+    by_method: dict[str, list[tuple[str, list[Tile]]]] = defaultdict(list)
+    by_stage = []
+    for run in runs if photos.paths else ():
+        with section.trying(run.name):
+            model = load(run.folder, device=device)
+            if not (methods := methods_for(model)):
+                section.add(Note(f"The backbone of {run.name} gives no feature map."))
+                continue
+            guesses = [
+                each.label for each in model.predict(map(photos.photo, range(len(photos.paths))))
+            ]
+            # Where CAM applies, HiResCAM is the same map again.
+            for method in (each for each in methods if each != "hires-cam" or "cam" not in methods):
+                tiles = [
+                    _map(model, photos, row, method, guess) for row, guess in enumerate(guesses)
+                ]
+                by_method[method].append((f"{TITLES[method]}: {run.name}", tiles))
+            if tiles := _stages(model, photos):
+                by_stage.append((f"Grad-CAM stage by stage: {run.name}", tiles))
+    if by_method:
+        plain = [Tile.of(photos.photo(row), name) for row, name in enumerate(photos.names)]
+        section.add(Sheet("Evidence", [("", plain), *chain(*by_method.values())]))
+    if by_stage:
+        section.add(Sheet("Evidence by stage", by_stage))
+    return section
+
+
+def _chosen_photos(runs: Sequence[SavedRun]) -> Outputs:
+    """In turn: one that every run gets right, one that only some do, and one that none does."""
+    outputs = runs[0].outputs
+    marks = [dict(zip(run.outputs.paths, run.marks.right.tolist(), strict=True)) for run in runs]
+    known = set.intersection(*(set(run.classes) for run in runs))
+    groups: list[list[int]] = [[], [], []]
+    for row, (path, name) in enumerate(zip(outputs.paths, outputs.names, strict=True)):
+        if name in known:
+            rights = [each[path] for each in marks if path in each]
+            groups[0 if all(rights) else 1 if any(rights) else 2].append(row)
+    draws = []
+    for rows in groups:
+        spread = [rows[pick] for pick in sample_rows(len(rows), STRIP).tolist()]
+        draws.append(spread[::2] + spread[1::2])
+    in_turn = [row for row in chain(*zip_longest(*draws)) if row is not None]
+    return outputs.take(in_turn[:STRIP])
+
+
+def _map(model: Model, photos: Outputs, row: int, method: str, guess: str) -> Tile:
+    found = evidence(model, photos.photo(row), photos.names[row], method=method)
+    caption = "Right" if guess == found.label else f"Taken for {guess}"
+    if not found.map.any():
+        caption += "\nNo evidence for the true class"
+    return Tile.drawn(found.picture(), photos.photo(row), caption)
+
+
+def _stages(model: Model, photos: Outputs) -> list[Tile]:
+    count = len(model._contents.net.backbone.stages())
+    if count < 2:
+        return []
+    photo, name = photos.photo(0), photos.names[0]
+    tiles = []
+    for stage in np.linspace(1, count, min(count, STRIP)).round().astype(int).tolist():
+        found = evidence(model, photo, name, method="grad-cam", stage=stage)
+        tiles.append(Tile.drawn(found.picture(), photo, f"Stage {stage} of {count}"))
+    return tiles

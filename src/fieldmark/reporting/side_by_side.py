@@ -1,0 +1,172 @@
+"""The full report's sections that set runs' saved scores against each other."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fieldmark.errors import FieldmarkError
+from fieldmark.evaluation.ranking import hits, negative_transfer, per_class_win_ratio, win_ratio
+from fieldmark.reporting import charts, curves, findings
+from fieldmark.reporting.outputs import Outputs, paired_outputs
+from fieldmark.reporting.pages import percent
+from fieldmark.reporting.run_page import CLASSES
+from fieldmark.reporting.saved_run import SavedRun
+from fieldmark.reporting.sections import STRIP, Chart, Charts, Note, Section, Sheet, Table, Tile
+
+BASELINES = ("scratch", "probe")
+_CHI_SQUARED_95 = 3.841
+
+
+class Lead(NamedTuple):
+    photos: int
+    points: float
+    is_clear: bool
+
+
+def is_beyond_chance(a_hits: Tensor, b_hits: Tensor) -> bool:
+    """McNemar's test at 5%, with the continuity correction."""
+    only_a, only_b = int((a_hits & ~b_hits).sum()), int((b_hits & ~a_hits).sum())
+    return max(abs(only_a - only_b) - 1, 0) > math.sqrt(_CHI_SQUARED_95 * (only_a + only_b))
+
+
+def lead(best: SavedRun, second: SavedRun, runs: Sequence[SavedRun]) -> Lead | None:
+    """None unless all the runs scored the same photos."""
+    for run in (run for run in runs if run is not best):
+        try:
+            shared, _ = paired_outputs(best.folder, run.folder, best.split)
+        except FieldmarkError:
+            return None
+        if not len(shared.paths) == len(best.outputs.paths) == len(run.outputs.paths):
+            return None
+    a, b = map(_hits, paired_outputs(best.folder, second.folder, best.split))
+    return Lead(len(a), 100 * int(a.sum() - b.sum()) / len(a), is_beyond_chance(a, b))
+
+
+def training(runs: Sequence[SavedRun]) -> Section:
+    section = Section("Training", curves.CAPTION)
+    if drawn := [Chart(*each) for each in curves.of_several_runs(runs)]:
+        section.add(Charts(drawn))
+    return section
+
+
+def classes(runs: Sequence[SavedRun]) -> Section:
+    section = Section("Class by class", "Top-1 / top-5, with the first run's weakest first.")
+    scores = [{score.name: score for score in findings.score_classes(run)} for run in runs]
+    names = list(dict.fromkeys(name for each in scores for name in each))
+
+    def cell(score: findings.ClassScore | None) -> str:
+        return f"{score.top1:.0%} / {score.top5:.0%}" if score else "n/a"
+
+    rows = [[name, *(cell(each.get(name)) for each in scores)] for name in names[:CLASSES]]
+    section.add(Table(["Class", *(run.name for run in runs)], rows))
+    if names[CLASSES:]:
+        section.add(Note(f"The table holds {CLASSES:,} of {len(names):,} classes."))
+    return section
+
+
+def confidence(runs: Sequence[SavedRun]) -> Section:
+    section = Section(
+        "Confidence",
+        "Dots on the dashed line mean that the confidence is right; below it, too high. "
+        "ECE is the mean gap.",
+    )
+    diagrams = [
+        Chart(f"Reliability of {run.name}", charts.reliability_diagram(bins, run.name))
+        for run in runs
+        for bins in [run.marks.reliability]
+    ]
+    section.add(Charts(diagrams))
+    for run in runs:
+        if run.calibration is None or not run.calibration.photos:
+            section.add(Note(f"The confidence shown for {run.name} is not calibrated."))
+    return section
+
+
+def wins(runs: Sequence[SavedRun]) -> Section:
+    first, *others = runs
+    section = Section(
+        "Win ratio",
+        f"Each run against {first.name}, on the photos that both scored. "
+        "A class is won by the run that gets more of its photos right.",
+    )
+    rows, drawn = [], []
+    for run in others:
+        with section.trying(f"{run.name} against {first.name}"):
+            own, theirs = paired_outputs(run.folder, first.folder, run.split)
+            for k in (1, 3, 5):
+                a, b = _hits(own, k), _hits(theirs, k)
+                photos = map(percent, win_ratio(a, b).values())
+                by_class = per_class_win_ratio(a, b, own.labels)
+                won = (percent(by_class[side], 0) for side in "ab")
+                rows.append([f"{run.name}, top-{k}", *photos, *won])
+            figure = charts.class_gains(_class_gains(own, theirs), run.name, first.name)
+            drawn.append(Chart(f"Class gains of {run.name}", figure))
+    if rows:
+        photos_header = ["Only it right", f"Only {first.name}", "Both", "Neither"]
+        section.add(Table(["Run", *photos_header, "Classes won", "Classes lost"], rows))
+        section.add(Charts(drawn))
+    return section
+
+
+def harm(runs: Sequence[SavedRun]) -> Section:
+    section = Section(
+        "Negative transfer",
+        "The share of all photos that a baseline gets right and the run gets wrong. Against "
+        "scratch it is what pre-training cost; against a probe, what tuning cost.",
+    )
+    pairs = list(_against_baselines(runs))
+    if not pairs:
+        section.add(
+            Note(
+                "This needs a baseline. Train the same photos with --method probe or "
+                "--method scratch, and give that run too."
+            )
+        )
+    rows, strips = [], []
+    for run, baseline in pairs:
+        title = f"{run.name} against {baseline.name}"
+        with section.trying(title):
+            own, theirs = paired_outputs(run.folder, baseline.folder, run.split)
+            tuned, plain = _hits(own), _hits(theirs)
+            lost, gained = (plain & ~tuned).nonzero()[:, 0], int((tuned & ~plain).sum())
+            rate = percent(negative_transfer(plain, tuned), 2)
+            rows.append([title, rate, f"{len(lost):,}", f"{gained:,}", f"{len(tuned):,}"])
+            if len(lost):
+                strips.append((title, _surest_mistakes(own, lost)))
+    if rows:
+        section.add(Table(["Runs", "Rate", "Photos lost", "Photos gained", "Of"], rows))
+    if strips:
+        section.add(Sheet("Negative transfer", strips))
+    return section
+
+
+def _against_baselines(runs: Sequence[SavedRun]) -> Iterator[tuple[SavedRun, SavedRun]]:
+    for method in BASELINES:
+        if baseline := next((run for run in runs if run.metrics["method"] == method), None):
+            others = (run for run in runs if run.metrics["method"] not in (method, "scratch"))
+            yield from ((run, baseline) for run in others)
+
+
+def _hits(outputs: Outputs, k: int = 1) -> Tensor:
+    return hits(outputs.logits, outputs.labels, k)
+
+
+def _class_gains(own: Outputs, theirs: Outputs) -> list[float]:
+    leads: Counter[str] = Counter()
+    for name, lead in zip(
+        own.names, (_hits(own).int() - _hits(theirs).int()).tolist(), strict=True
+    ):
+        leads[name] += lead
+    return [leads[name] / count for name, count in Counter(own.names).items()]
+
+
+def _surest_mistakes(outputs: Outputs, rows: Tensor) -> list[Tile]:
+    sureness = outputs.logits[rows].softmax(1).amax(1)
+    tiles = []
+    for row in rows[sureness.argsort(descending=True, stable=True)[:STRIP]].tolist():
+        guess = outputs.classes[int(outputs.logits[row].argmax())]
+        tiles.append(Tile.of(outputs.photo(row), f"{outputs.names[row]}\ntaken for {guess}"))
+    return tiles
