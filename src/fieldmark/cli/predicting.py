@@ -16,6 +16,12 @@ if TYPE_CHECKING:
     from fieldmark.inference.predictions import Failure, Prediction
 
 ModelPath = Annotated[Path, Argument(help="A run folder or its model.safetensors.")]
+ImageColumn = Annotated[str | None, Option(help="A table's column of photos.")]
+LabelColumn = Annotated[str | None, Option(help="A table's column of labels.")]
+Coverage = Annotated[float, Option(help="How often the candidates should hold the true class.")]
+UnknownRate = Annotated[
+    float, Option(help="How often a photo of a known class may be flagged as unknown; 0: never.")
+]
 
 
 def predict(
@@ -23,6 +29,8 @@ def predict(
     paths: Annotated[list[Path], Argument(help="Photos, and folders of them.")],
     top: Annotated[int, Option(min=1, help="Classes listed for each photo in JSON.")] = 5,
     csv: Annotated[Path | None, Option(help="Also write this spreadsheet file.")] = None,
+    coverage: Coverage = 0.9,
+    unknown_rate: UnknownRate = 0.05,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
@@ -30,7 +38,11 @@ def predict(
     from fieldmark import progress
     from fieldmark.inference.spreadsheet import spreadsheet
 
-    loaded = fieldmark.load(model, device=device or "auto")
+    loaded = fieldmark.load(
+        model, device=device or "auto", coverage=coverage, unknown_rate=unknown_rate
+    )
+    for note in loaded.notes:
+        progress.say(f"Note: {note}")
     failures = 0
     with ExitStack() as stack:
         write_row = stack.enter_context(spreadsheet(csv)) if csv else None
@@ -54,8 +66,8 @@ def predict(
 def evaluate(
     model: ModelPath,
     data: Annotated[Path, Argument(help="Labelled photos, in any layout that train reads.")],
-    image_column: Annotated[str | None, Option(help="A table's column of photos.")] = None,
-    label_column: Annotated[str | None, Option(help="A table's column of labels.")] = None,
+    image_column: ImageColumn = None,
+    label_column: LabelColumn = None,
     skip_unreadable: SkipUnreadable = False,
     device: Device = None,
     quiet: Quiet = False,
@@ -96,6 +108,8 @@ def _line(prediction: "Prediction") -> str:
     columns = [str(prediction.path), prediction.label, f"{prediction.confidence:.1%}"]
     if prediction.unknown:
         columns.append("unsure: may be none of the classes")
+    elif not prediction.candidates:
+        columns.append("unsure: no class is likely enough")
     elif len(prediction.candidates) > 1:
         columns.append(f"or {', '.join(prediction.candidates[1:4])}")
     return "\t".join(columns)

@@ -49,11 +49,11 @@ class Calibration:
         """With both thresholds set, as split-conformal quantiles, for these rates."""
         if not 0 < coverage < 1:
             raise FieldmarkError(
-                f"coverage is a share such as 0.9, above 0 and below 1: {coverage}."
+                f"coverage must be above 0 and below 1, such as 0.9, not {coverage:g}."
             )
         if not 0 <= unknown_rate < 1:
             raise FieldmarkError(
-                f"unknown_rate is a share such as 0.05, from 0 to below 1: {unknown_rate}."
+                f"unknown_rate must be at least 0 and below 1, such as 0.05, not {unknown_rate:g}."
             )
         if self.photos and not self.truths:
             if (coverage, unknown_rate) == (self.coverage, self.unknown_rate):

@@ -1,7 +1,10 @@
-"""How much a photo looks like the class that it was given, from the class prototypes."""
+"""How much a photo looks like one of the classes, from the class prototypes."""
 
 from torch import Tensor
-from torch.nn.functional import cosine_similarity
+from torch.nn.functional import cosine_similarity, normalize
+
+# Distance finds photos of other things; a little of the head's doubt helps with look-alikes.
+_CONFIDENCE_POWER = 0.2
 
 
 def class_means(features: Tensor, labels: Tensor, classes: int) -> Tensor:
@@ -13,15 +16,21 @@ def class_means(features: Tensor, labels: Tensor, classes: int) -> Tensor:
 
 def familiarity(features: Tensor, logits: Tensor, prototypes: Tensor) -> Tensor:
     """(N,), low for a photo of none of the classes. No photo may be part of the prototypes."""
-    return _score(features, logits, prototypes[logits.argmax(1)])
+    return _score(_cosines(features, prototypes), logits)
 
 
 def left_out_familiarity(features: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
     """As `familiarity`, of each photo against the class means of all the others."""
-    classes, given = logits.shape[1], logits.argmax(1)
-    sums = class_means(features, labels, classes) * labels.bincount(minlength=classes)[:, None]
-    return _score(features, logits, sums[given] - features * (given == labels)[:, None])
+    features, classes = features.float(), logits.shape[1]
+    means = class_means(features, labels, classes)
+    others = means[labels] * labels.bincount()[labels, None] - features  # (N, D), a sum
+    own = cosine_similarity(features, others)[:, None]
+    return _score(_cosines(features, means).scatter(1, labels[:, None], own), logits)
 
 
-def _score(features: Tensor, logits: Tensor, prototypes: Tensor) -> Tensor:
-    return cosine_similarity(features.float(), prototypes)
+def _cosines(features: Tensor, prototypes: Tensor) -> Tensor:
+    return normalize(features.float()) @ normalize(prototypes).T
+
+
+def _score(cosines: Tensor, logits: Tensor) -> Tensor:
+    return cosines.amax(1) * logits.float().softmax(1).amax(1) ** _CONFIDENCE_POWER

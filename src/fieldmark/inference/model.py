@@ -21,7 +21,7 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.evaluation.calibration import COVERAGE, UNKNOWN_RATE
 from fieldmark.inference.model_file import Contents, read_model
 from fieldmark.inference.predictions import Failure, Guess, Prediction
-from fieldmark.models.devices import choose_device, inference_batch
+from fieldmark.models.devices import choose_device, inference_batch, place
 from fieldmark.runs.files import user_path
 
 Photo = str | PathLike[str] | Image.Image | NDArray[Any]
@@ -39,7 +39,7 @@ class Model:
     def __init__(self, contents: Contents, device: torch.device) -> None:
         self._contents = contents
         self._device = device
-        contents.net.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        place(contents.net, device)
 
     @property
     def classes(self) -> list[str]:
@@ -69,7 +69,7 @@ class Model:
             if isinstance(result, FieldmarkError):
                 yield Failure(path=path, error=str(result))
             else:
-                yield self._prediction(path, result.logits, top, result.features)
+                yield self._prediction(path, result, top)
 
     def embed(self, photos: Photo | Iterable[Photo]) -> NDArray[np.float32]:
         """(N, D) rows of length 1, in `predict`'s order: a dot product is a cosine similarity."""
@@ -82,9 +82,8 @@ class Model:
 
         return np.fromiter(rows(), np.dtype((np.float32, self._contents.net.head.in_features)))
 
-    def _prediction(
-        self, path: str | None, logits: Tensor, top: int, features: Tensor
-    ) -> Prediction:
+    def _prediction(self, path: str | None, output: Output, top: int) -> Prediction:
+        logits, features = output
         classes, calibration = self._contents.classes, self._contents.calibration
         ranked, order = calibration.probabilities(logits[None]).sort(descending=True, stable=True)
         candidates = int(calibration.candidate_counts(ranked))

@@ -66,7 +66,7 @@ def write_model(path: Path, contents: Contents) -> None:
 
 def read_model(path: Path) -> Contents:
     """`path` is a model file or a run folder. Touches neither the network nor any other file."""
-    path = model_file(path)
+    path = _model_file(path)
     try:
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})[_HEADER_KEY])
@@ -89,7 +89,7 @@ def read_model(path: Path) -> Contents:
         ) from error
 
 
-def model_file(path: Path) -> Path:
+def _model_file(path: Path) -> Path:
     if not path.exists():
         raise FieldmarkError(f"There is no model at {path}. Give a run folder or its {MODEL}.")
     if not path.is_dir():

@@ -1,0 +1,54 @@
+"""`fieldmark.export`."""
+
+from os import PathLike
+from pathlib import Path
+
+from fieldmark import progress
+from fieldmark.errors import FieldmarkError, require
+from fieldmark.evaluation.calibration import COVERAGE, UNKNOWN_RATE
+from fieldmark.inference.model import load
+from fieldmark.inference.onnx_file import write_onnx
+from fieldmark.inference.timm_folder import write_timm
+from fieldmark.runs.files import unwritable, user_path
+
+
+def export(
+    model: str | PathLike[str],
+    *,
+    onnx: str | PathLike[str] | None = None,
+    timm: str | PathLike[str] | None = None,
+    coverage: float = COVERAGE,
+    unknown_rate: float = UNKNOWN_RATE,
+    quiet: bool = False,
+) -> list[Path]:
+    """Write the classifier as the file `onnx`, its backbone as the folder `timm`, or both.
+
+    Each appears only once it has been loaded back and gave PyTorch's outputs. Returns their paths.
+    """
+    file, folder = (None if path is None else user_path(path) for path in (onnx, timm))
+    targets = [path for path in (folder, file) if path]
+    if not targets:
+        raise FieldmarkError("Say what to write: --onnx FILE, --timm FOLDER, or both.")
+    if file:
+        require("onnx", "Exporting to ONNX", "onnx", "onnxruntime", "onnxscript")
+        if file.exists() and not (file.is_file() and file.suffix.lower() == ".onnx"):
+            raise FieldmarkError(f"{file} exists and is not an .onnx file. Give --onnx a new name.")
+    if folder and folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise FieldmarkError(f"{folder} exists and is not an empty folder. Give --timm a new name.")
+    loaded = load(model, device="cpu", coverage=coverage, unknown_rate=unknown_rate)
+    for target in targets:
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise unwritable(target, error) from error
+    with progress.quietly(quiet):
+        if folder:
+            write_timm(folder, loaded._contents)
+            progress.say("timm loads the backbone and gives the same features.")
+        if file:
+            progress.say("Converting to ONNX.")
+            gap = write_onnx(file, loaded._contents)
+            progress.say(f"ONNX Runtime gives PyTorch's outputs, to within {gap:.0e}.")
+            for note in loaded.notes:
+                progress.say(f"Note: {note}")
+    return targets
