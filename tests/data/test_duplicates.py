@@ -124,3 +124,9 @@ def test_the_search_finds_what_trying_all_pairs_finds(seed, count):
 def test_the_search_keeps_few_pairs_where_all_are_close():
     rows = np.random.default_rng(0).integers(100, 102, (2000, 108), np.uint8)
     assert 2000 <= len(close_rows(rows, 3)) <= 4 * 2000
+
+
+def test_the_search_spans_its_blocks():
+    rows = np.random.default_rng(0).integers(1, 255, (5000, 108), np.uint8)
+    pairs = close_rows(np.concatenate([rows, rows + 1]), 3)
+    assert pairs.tolist() == [[i, i + 5000] for i in range(5000)]

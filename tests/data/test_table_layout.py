@@ -39,6 +39,7 @@ def table(header="image,label,split", a="img/a.jpg", b="img/b.JPG"):
         table().replace("\n", ",,\r\n,,,,\r\n"),
         table().replace("train", "").replace("test", "TEST"),
         "\ufeff" + table(),
+        table().replace("moth", "moth\0"),
         "Moths, 2024; by site\nLabel\n\n" + table(),
         unicodedata.normalize("NFD", table()),
         table("File Name,SPECIES,Set"),

@@ -20,6 +20,7 @@ _OUTLINE_RMS = 3
 _THUMBNAIL_RMS = 8
 _PATCH_RMS = 16  # in the worst 4 x 4 pixels: a small object on a plain ground differs only there
 _ORDERS, _WINDOW, _NEAREST = 12, 4, 4
+_BLOCK = 4096  # rows held as floats at once
 
 
 class Fingerprint(NamedTuple):
@@ -98,7 +99,8 @@ def close_rows(rows: NDArray[np.uint8], rms: float) -> NDArray[np.intp]:
     (Charikar, "Similarity estimation techniques from rounding algorithms", 2002).
     """
     count, width = rows.shape
-    points = rows - rows.mean(0).astype(np.float32)
+    centre = rows.mean(0).astype(np.float32)
+    starts = range(0, count, _BLOCK)
     nearest = np.full((count, _NEAREST), -1)
     gaps = np.full((count, _NEAREST), np.inf, np.float32)
 
@@ -110,14 +112,17 @@ def close_rows(rows: NDArray[np.uint8], rms: float) -> NDArray[np.intp]:
 
     rng = np.random.default_rng(0)
     for _ in range(_ORDERS):
-        signs = points @ rng.standard_normal((width, 64), np.float32) > 0
-        order = np.packbits(signs, axis=1).view(">u8")[:, 0].argsort(kind="stable")
-        lined_up = points[order]
-        for step in range(1, min(_WINDOW + 1, count)):
-            difference = lined_up[step:] - lined_up[:-step]
-            gap = np.einsum("ij,ij->i", difference, difference)
-            hits = np.flatnonzero(gap <= width * rms**2)
-            offer(order[hits], order[hits + step], gap[hits])
-            offer(order[hits + step], order[hits], gap[hits])
+        planes = rng.standard_normal((width, 64), np.float32)
+        signs = [np.packbits((rows[at : at + _BLOCK] - centre) @ planes > 0) for at in starts]
+        order = np.concatenate(signs).view(">u8").argsort(kind="stable")
+        for at in starts:
+            block = order[at : at + _BLOCK + _WINDOW]
+            points = rows[block].astype(np.float32)
+            for step in range(1, _WINDOW + 1):
+                difference = points[step:] - points[:-step]
+                gap = np.einsum("ij,ij->i", difference, difference)
+                hits = np.flatnonzero(gap <= width * rms**2)
+                offer(block[hits], block[hits + step], gap[hits])
+                offer(block[hits + step], block[hits], gap[hits])
     found, slots = np.nonzero(nearest >= 0)
     return np.unique(np.sort(np.stack([found, nearest[found, slots]], 1)), axis=0)

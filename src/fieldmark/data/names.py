@@ -18,7 +18,7 @@ SPLIT_NAMES: dict[str, Split] = {
 
 def tidy(name: str) -> str:
     """One spelling for names that look the same: composed accents, no stray spaces."""
-    visible = name.replace("\u200b", "").replace("\ufeff", "")
+    visible = name.replace("\u200b", "").replace("\ufeff", "").replace("\0", "")
     return " ".join(unicodedata.normalize("NFC", visible).split())
 
 

@@ -129,12 +129,11 @@ def _hold_out(
     sizes = _sizes(samples)
     wanted = {name: _val_size(size, fraction) for name, size in sizes.items()}
     held = dict.fromkeys(sizes, 0)
-    groups: dict[str, Counter[str]] = {}  # a group may span classes
+    groups: dict[str, dict[str, int]] = {}  # a group may span classes
     for sample in samples:
         if sample.group is not None:
-            if sample.group not in groups:
-                groups[sample.group] = Counter()
-            groups[sample.group][sample.label] += 1
+            counts = groups.setdefault(sample.group, {})
+            counts[sample.label] = counts.get(sample.label, 0) + 1
     chosen: set[str] = set()
 
     def choose(group: str) -> None:
@@ -164,7 +163,9 @@ def _hold_out(
             train.append(unit)
 
     # A class whose groups all overshoot its share still validates, on the smallest that can go.
-    for group in sorted((u for u in units if isinstance(u, str)), key=lambda u: groups[u].total()):
+    bare = {name for name, count in held.items() if count == 0}
+    spare = (unit for unit in units if isinstance(unit, str) and not bare.isdisjoint(groups[unit]))
+    for group in sorted(spare, key=lambda group: sum(groups[group].values())):
         if any(held[name] == 0 for name in groups[group]):
             choose(group)
     for sample in samples:

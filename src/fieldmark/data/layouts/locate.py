@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from fieldmark.data.files import MOST_DEPTH, is_photo, listing, real
@@ -46,28 +46,33 @@ class Locator:
         self.root = root
         self._spelled: dict[str, str | None] = {}
         self._folders: dict[str, _Folder] = {}
-        self._searched: set[str] = set()  # for files, as opposed to passed on the way
+        # From a path's start, up to its last slash, to how that is spelled on disk.
+        self._searched: dict[str, tuple[str, _Folder]] = {}
 
     def find(self, typed: str) -> list[str]:
         """The files that a path with forward slashes may mean, as they are spelled on disk."""
+        start, slash, name = typed.rpartition("/")
+        known = self._searched.get(start + slash)
+        if known and name in known[1].files:  # most rows, and far quicker than posixpath
+            return [known[0] + name]
         typed_parent, name = posixpath.split(posixpath.normpath(typed))
         parent = self._spell(typed_parent)
         if parent is None:
             return []
-        self._searched.add(parent)
-        return [posixpath.join(parent, file) for file in self._listed(parent).find(name)]
+        prefix, folder = posixpath.join(parent, ""), self._listed(parent)
+        self._searched[posixpath.join(typed_parent, "")] = self._searched[prefix] = prefix, folder
+        return [prefix + file for file in folder.find(name)]
 
     def identity(self, found: str) -> str:
         """The same for two paths to one file."""
-        parent, name = posixpath.split(found)
-        return self._folders[parent].real + name
+        start, slash, name = found.rpartition("/")
+        return self._searched[start + slash][1].real + name
 
-    def unlisted(self, identities: set[str]) -> list[str]:
+    def unlisted(self, identities: Container[str]) -> list[str]:
         """The other photos in the folders that were searched."""
         return sorted(
-            posixpath.join(parent, name)
-            for parent, folder in self._folders.items()
-            if parent in self._searched
+            prefix + name
+            for prefix, folder in dict(self._searched.values()).items()
             for name in folder.files
             if folder.real + name not in identities and is_photo(name)
         )

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -124,13 +125,14 @@ def _head(rows: Iterator[Row]) -> list[Row]:
 
 
 def _entries(rows: Iterable[Row], columns: Columns, faults: _Faults) -> Iterator[_Entry]:
+    width = len(columns.header)
     wanted = (columns.image, columns.label, columns.split, columns.group)
+    pick = itemgetter(*(-1 if i is None else i for i in wanted))  # the padding, for no column
+    padding = [""] * width
     tidied = cache(tidy)
     for line, cells in rows:
-        image, label, split, group = (
-            "" if i is None or i >= len(cells) else cells[i] for i in wanted
-        )
-        if any(cells[len(columns.header) :]):
+        image, label, split, group = pick(cells + padding)
+        if any(cells[width:]):
             faults.setdefault(_WIDE, []).append((f"line {line}", ""))
         elif not image:
             faults.setdefault(_NO_IMAGE, []).append((f"line {line}", ""))
@@ -172,7 +174,7 @@ def _samples(
 
     if repeats:
         notes.append(f"Left out {counted(len(repeats), 'repeated row')}: {some(repeats)}.")
-    if unlisted := locator.unlisted(set(kept)):
+    if unlisted := locator.unlisted(kept):
         notes.append(
             f"Left out {counted(len(unlisted), 'photo')} that the table does not list: "
             f"{some(unlisted, 3)}."

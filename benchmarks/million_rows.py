@@ -1,0 +1,93 @@
+"""Time and memory to list and split a long table, and to search as many photos for copies. Linux.
+
+    python -m benchmarks.million_rows [--rows N]
+
+The table names empty files, since listing opens none. The search gets made-up fingerprints with
+1,000 planted copies, at a tenth of the size too, to show how its time grows. Decoding is not timed.
+"""
+
+import argparse
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fieldmark.data.layouts import read_dataset
+from fieldmark.data.likeness import close_rows
+from fieldmark.data.splits import make_splits
+
+PER_FOLDER, CLASSES, COPIES = 1000, 1000, 1000
+
+
+def write_table(folder: Path, rows: int) -> None:
+    with (folder / "labels.csv").open("w") as table:
+        table.write("image,label,split,group\n")
+        for row in range(rows):
+            path = f"photos/{row // PER_FOLDER:04}/IMG_{row:07}.jpg"
+            if row % PER_FOLDER == 0:
+                first = folder / path
+                first.parent.mkdir(parents=True)
+                first.touch()
+            else:
+                os.link(first, f"{folder}/{path}")  # far quicker than a new file
+            group = row // 3
+            split = "train" if group % 7 else "test"
+            table.write(f"{path},Species {group % CLASSES},{split},specimen-{group}\n")
+
+
+def list_and_split(folder: Path) -> dict[str, float]:
+    started = time.perf_counter()
+    dataset = read_dataset(folder)
+    listed = time.perf_counter()
+    splits = make_splits(dataset, seed=0)
+    return {
+        "rows": len(splits.train) + len(splits.val) + len(splits.test),
+        "list_seconds": listed - started,
+        "split_seconds": time.perf_counter() - listed,
+    }
+
+
+def search(count: int) -> dict[str, float]:
+    rng = np.random.default_rng(0)
+    copies = min(COPIES, count // 2)
+    rows = rng.integers(20, 236, (count, 108), np.uint8)
+    rows[-copies:] = rows[:copies] + rng.integers(-2, 3, (copies, 108))
+    started = time.perf_counter()
+    pairs = close_rows(rows, 3)
+    found = int((pairs[:, 1] - pairs[:, 0] == count - copies).sum())
+    return {"photos": count, "seconds": time.perf_counter() - started, "recall": found / copies}
+
+
+def with_costs(function: Callable[[Any], dict[str, float]], argument: Any) -> dict[str, float]:
+    figures = function(argument)
+    peak_kb = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return figures | {"process_cpu_seconds": time.process_time(), "peak_mb": int(peak_kb) / 1024}
+
+
+def apart(function: Callable[[Any], dict[str, float]], argument: Any) -> dict[str, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(with_costs, function, argument).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    rows = parser.parse_args().rows
+    with tempfile.TemporaryDirectory() as folder:
+        write_table(Path(folder), rows)
+        table = apart(list_and_split, Path(folder))
+    searches = [apart(search, count) for count in (rows // 10, rows)]
+
+    from benchmarks.results import save  # imports torch, which the measured processes must not
+
+    save("million-rows", {"table": table, "duplicate_search": searches})
+
+
+if __name__ == "__main__":
+    main()

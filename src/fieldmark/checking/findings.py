@@ -1,0 +1,114 @@
+"""The findings that need no model."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from statistics import median
+from typing import NamedTuple
+
+from fieldmark.data.dataset import Dataset, Sample
+from fieldmark.data.duplicates import Copies
+from fieldmark.data.layouts.table import FaultyRows
+from fieldmark.data.likeness import Survey
+from fieldmark.data.names import counted, natural
+from fieldmark.errors import some
+
+# Each kind's heading, in the order of the report.
+KINDS = {
+    "bad-row": "Rows that cannot be used",
+    "missing-file": "Missing files",
+    "unreadable": "Photos that cannot be read",
+    "empty-class": "Classes without photos",
+    "leak": "Leaks between splits",
+    "conflict": "One photo, several labels",
+    "duplicate": "Duplicates",
+    "rare-class": "Rare classes",
+    "suspect-label": "Doubtful labels",
+}
+FEWEST_PHOTOS = 5
+RARE_SHARE = 0.1  # of the median class
+
+
+class Finding(NamedTuple):
+    kind: str
+    paths: tuple[str, ...]  # as in Sample.path
+    message: str
+
+
+def of_rows(error: FaultyRows) -> Iterator[Finding]:
+    for fault, places in error.faults.items():
+        for where, path in places:
+            message = f"{fault.cause}: {where}. {fault.remedy}"
+            yield Finding(fault.kind, (path,) if path else (), message)
+
+
+def of_files(dataset: Dataset, seen: Survey) -> Iterator[Finding]:
+    for path in dataset.missing:
+        yield Finding("missing-file", (path,), f"{path} is listed but absent. Put it back.")
+    for path, reason in seen.unreadable.items():
+        yield Finding("unreadable", (path,), f"Cannot read {path}: {reason}.")
+    for name in dataset.empty:
+        paths = (name,) if (dataset.root / name).is_dir() else ()
+        yield Finding("empty-class", paths, f"{name} has no photos. Add some, or remove it.")
+
+
+def of_classes(classes: Sequence[str], readable: Sequence[Sample]) -> Iterator[Finding]:
+    """Classes with too few photos to learn from. Where all are test photos, those count."""
+    splits = {sample.split for sample in readable}
+    if "train" in splits:
+        counts_in, noun = {"train", "val"}, "training and validation photo"
+        present = {sample.label for sample in readable if sample.split == "train"}
+    else:
+        counts_in, noun = {"val", "test"}, "photo"
+        present = {sample.label for sample in readable}
+    members: dict[str, list[Sample]] = {name: [] for name in classes}
+    for sample in readable:
+        if sample.split in counts_in or sample.label not in present:
+            members[sample.label].append(sample)
+    usual = median([len(members[name]) for name in present] or [0])
+
+    for name, samples in members.items():
+        if name not in present:
+            yield Finding(
+                "empty-class",
+                _paths(samples),
+                f"'{name}' has no readable training photo, so no model can learn it. Add some, "
+                "or spell the name alike in all splits.",
+            )
+        elif len(samples) < max(FEWEST_PHOTOS, RARE_SHARE * usual):
+            yield Finding(
+                "rare-class",
+                _paths(samples),
+                f"'{name}' has only {counted(len(samples), noun)}; the median class has "
+                f"{usual:,.0f}. Add photos, or merge it with another class.",
+            )
+
+
+def of_copies(copies: Copies) -> Iterator[Finding]:
+    """A leak, a conflict or both; failing those, a duplicate."""
+    paths = _paths(copies.samples)
+    same = f"{'Identical files' if copies.exact else 'Versions of one picture'}: {some(paths)}."
+    if len(copies.splits) > 1:
+        splits = " and ".join(sorted(copies.splits))
+        yield Finding("leak", paths, f"{same} They are in {splits}: keep them in one split.")
+    if len(copies.labels) > 1:
+        labels = some([f"'{label}'" for label in copies.labels])
+        yield Finding("conflict", paths, f"{same} They are labelled {labels}: keep the right one.")
+    if len(copies.splits) == len(copies.labels) == 1:
+        yield Finding("duplicate", paths, f"{same} One is enough.")
+
+
+def of_groups(samples: Sequence[Sample]) -> Iterator[Finding]:
+    groups: dict[str, list[Sample]] = {}
+    for sample in samples:
+        if sample.group is not None:
+            groups.setdefault(sample.group, []).append(sample)
+    for name in sorted(groups, key=natural):
+        sizes = Counter(sample.split for sample in groups[name])
+        if len(sizes) > 1:
+            spread = " and ".join(f"{size:,} in {split}" for split, size in sorted(sizes.items()))
+            message = f"Group '{name}' has photos in several splits, {spread}. Keep them in one."
+            yield Finding("leak", _paths(groups[name]), message)
+
+
+def _paths(samples: Sequence[Sample]) -> tuple[str, ...]:
+    return tuple(sample.path for sample in samples)
