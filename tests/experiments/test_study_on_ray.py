@@ -50,7 +50,8 @@ TRIALS, SEEDS = 6, 2
 def unbroken(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mortal")
     (folder / "mortal.py").write_text(MORTAL)
-    data, methods = write_close_set(folder / "data"), f"{folder / 'mortal.py'}:Mortal,probe"
+    data = write_close_set(folder / "data")
+    methods = [f"{folder / 'mortal.py'}:Mortal", "probe probe_l2=0.01"]
     arguments = {"methods": methods, "seeds": SEEDS, "trials": TRIALS, **tiny["cnn"], "epochs": 3}
     found = fieldmark.compare(data, folder / "out", **arguments)
     assert not any(cell["error"] for cell in found["cells"])
@@ -96,7 +97,7 @@ def assert_same_study(out, unbroken):
         return {path.relative_to(folder): untimed(json.loads(path.read_text())) for path in paths}
 
     assert not list(unbroken.folder.glob("kill-*"))
-    assert len(files(out)) == 1 + 2 * (TRIALS + SEEDS)
+    assert len(files(out)) == 1 + TRIALS + 2 * SEEDS
     assert files(out) == files(unbroken.folder / "out")
     return (unbroken.folder / "starts").read_text().split()
 

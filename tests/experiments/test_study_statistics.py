@@ -1,5 +1,6 @@
 import csv
 import io
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import balanced_accuracy_score
 
+from benchmarks.study import SETS, verdicts
 from fieldmark.experiments.cells import Result
 from fieldmark.experiments.statistics import holm, interval, over_seeds, pooled
 from fieldmark.experiments.summary import paired, summarise
@@ -121,3 +123,20 @@ def test_names_stay_text_in_every_form():
     row = list(csv.reader(io.StringIO(table.csv())))[1]
     assert (row[0][:2], row[1]) == ("'=", "-1.5")
     assert "\x1b" not in table.terminal()
+
+
+def test_the_benchmarks_verdicts_follow_the_scores():
+    rng = np.random.default_rng(0)
+    chances = {"protoreg": 0.7, "protoreg-lp": 0.5, "lp-ft": 0.5}
+    results = [
+        replace(result(arm, seed, rng.random(400) < chance), dataset=name, amount="15%")
+        for arm, chance in (chances | {"concept-tuning": 0.6, "delta": 0.4}).items()
+        for name in SETS
+        for seed in range(3)
+    ]
+    found = {row["claim"]: row["verdict"] for row in verdicts(results) if "p" in row}
+    assert found == {
+        "protoreg-lp beats lp-ft at 15%": "within noise",
+        "protoreg-lp beats protoreg at 15%": "does not hold",
+        "concept-tuning beats delta at 15%": "holds",
+    }

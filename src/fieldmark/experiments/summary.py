@@ -65,7 +65,9 @@ def paired(
     if not pairs:
         return None, None
     if all(one.labels == two.labels == pairs[0][0].labels for one, two in pairs):
-        table = np.array([_points(one, metric) - _points(two, metric) for one, two in pairs])
+        table = np.array(
+            [photo_scores(one, metric) - photo_scores(two, metric) for one, two in pairs]
+        )
     else:  # not the same test photos, so only the seeds pair up
         table = np.array([[_score(one, metric) - _score(two, metric)] for one, two in pairs])
     return float(table.mean()), over_seeds(table) if len(pairs) > 1 else None
@@ -114,7 +116,7 @@ def _score(result: Result, metric: str) -> float:
     return result.test[metric]
 
 
-def _points(result: Result, metric: str) -> NDArray[np.float64]:
+def photo_scores(result: Result, metric: str) -> NDArray[np.float64]:
     """Each test photo's part in the score, scaled so that their mean is the score."""
     hits = np.array([hit == "1" for hit in result.hits], dtype=np.float64)
     if metric == "top1":
