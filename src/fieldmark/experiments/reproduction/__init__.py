@@ -1,0 +1,1 @@
+"""The parts of `reproduce`. The plans themselves are the TOML files in `experiments/plans`."""

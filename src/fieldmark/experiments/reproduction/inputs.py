@@ -1,0 +1,83 @@
+"""Finding a plan's data sets and weights under the data root."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from fieldmark.data.dataset import Dataset
+from fieldmark.data.files import listing
+from fieldmark.data.layouts import read_dataset
+from fieldmark.data.layouts.benchmark import PARTIAL
+from fieldmark.data.layouts.catalogue import BENCHMARKS
+from fieldmark.errors import FieldmarkError, some
+from fieldmark.experiments.reproduction.measures import SHIFTED, is_shifted
+from fieldmark.experiments.reproduction.plan import Plan, read_toml
+
+
+class Inputs:
+    """Refuses a root that lacks anything, and names all that it lacks at once."""
+
+    def __init__(self, plan: Plan, root: Path, needs_weights: bool) -> None:
+        if not root.is_dir():
+            raise FieldmarkError(f"{root} is not a folder. Give --data-root the sets' folder.")
+        self.paths: dict[str, Path] = {}
+        self.weights: dict[str, dict[str, str]] = {}  # the settings that load each
+        self.departures: list[str] = []
+        absent = []
+        for name in [*plan.data, *[SHIFTED] * is_shifted(plan)]:
+            if path := _find(name, root, plan.paper.get("data", {}).get(name, {}).get("list")):
+                self.paths[name] = path
+            else:
+                absent.append(f"{BENCHMARKS[name].title} (from {BENCHMARKS[name].source})")
+        known = read_toml("papers")["weights"]
+        for name in dict.fromkeys(each.weights for each in plan.trainings if each.weights):
+            file, architecture = root / "weights" / known[name]["file"], known[name]["architecture"]
+            self.weights[name] = {"backbone": str(file), "architecture": architecture}
+            if needs_weights and not file.is_file():
+                absent.append(f"weights/{file.name} (from {known[name]['source']})")
+        if absent:
+            raise FieldmarkError(
+                f"{plan.name} needs what {root} lacks: {'; '.join(absent)}. Put that there, or "
+                "run a part of the table with --only."
+            )
+
+        datasets = {name: read_dataset(path) for name, path in self.paths.items()}
+        for name, dataset in datasets.items():
+            if dataset.layout != name:
+                self.departures.append(_stand_in(name, dataset))
+            self.departures += (note for note in dataset.notes if note.startswith(PARTIAL))
+        if SHIFTED in datasets:
+            for name in plan.data:
+                _check_shift(datasets[name], datasets[SHIFTED])
+
+
+def _find(name: str, root: Path, training_list: str | None) -> Path | None:
+    """The official layout, in the root or one folder down; failing that, anything of that name."""
+    below = [root / each for each, is_folder in listing(root) if is_folder]
+    for folder in sorted([root, *below], key=lambda folder: folder.name != name):
+        with suppress(PermissionError):
+            if found := BENCHMARKS[name].find(folder):
+                return found / (training_list or "")
+    return root / name if (root / name).is_dir() else None
+
+
+def _stand_in(name: str, dataset: Dataset) -> str:
+    classes = len({sample.label for sample in dataset.samples})
+    return (
+        f"{name} is not {BENCHMARKS[name].title} in its official layout: it was read as "
+        f"{dataset.layout}, with {classes:,} classes and {len(dataset.samples):,} photos."
+    )
+
+
+def _check_shift(trained: Dataset, shifted: Dataset) -> None:
+    """Otherwise the drop would measure something other than the backgrounds."""
+    species = {sample.label for sample in shifted.samples if sample.split == "test"}
+    if not species:
+        raise FieldmarkError(
+            f"{shifted.root} has no test photos, and its other splits show CUB's training birds. "
+            f"{BENCHMARKS[SHIFTED].remedy}"
+        )
+    if strangers := sorted(species - {sample.label for sample in trained.samples}):
+        raise FieldmarkError(
+            f"{shifted.root} tests species that {trained.root} lacks: {some(strangers, 3)}. "
+            "Give both sets whole, or the same species of each."
+        )
