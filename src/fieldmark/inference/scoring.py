@@ -54,11 +54,6 @@ def evaluate(
         return {"count": len(labels), **score(probabilities, labels)}
 
 
-def labelled_logits(model: Model, root: Path, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
-    logits, _, labels = labelled_outputs(model, root, samples)
-    return logits, labels
-
-
 def labelled_outputs(
     model: Model, root: Path, samples: Sequence[Sample], skip: bool = False
 ) -> Outputs:

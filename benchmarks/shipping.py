@@ -1,0 +1,181 @@
+"""Calibration, unknown photos, added classes and ONNX, measured on test photos.
+
+    python -m benchmarks.shipping WORK RUN OTHER_RUN... [--set key=value]
+
+Every finished run gives its calibration. RUN is also exported, and a model is trained into WORK on
+the first four fifths of its classes. The last fifth are the look-alike strangers, and are then
+added from five photos each. The test photos of the other runs are the far strangers.
+"""
+
+import argparse
+import csv
+import json
+import random
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from sklearn.metrics import roc_auc_score
+from torch import Tensor
+from torch.nn.functional import normalize
+
+import fieldmark
+from benchmarks.results import save
+from fieldmark.data.dataset import Sample
+from fieldmark.evaluation.metrics import score
+from fieldmark.inference.adding import with_classes
+from fieldmark.inference.model_file import Contents, read_model
+from fieldmark.inference.scoring import Outputs, labelled_outputs
+
+PAGE = Path(__file__).parents[1] / "docs" / "shipping.md"
+SHOTS, DRAWS = 5, 3
+FAR_PHOTOS = 250  # of each other run
+
+
+def samples_of(run: Path, *splits: str) -> list[Sample]:
+    record = json.loads((run / "split.json").read_text())
+    return [
+        Sample(str(Path(record["root"], photo["path"])), photo["label"])
+        for split in splits
+        for photo in record[split]
+    ]
+
+
+def name_of(run: Path) -> str:
+    return Path(json.loads((run / "split.json").read_text())["root"]).name.lower()
+
+
+def share(mask: Tensor) -> float:
+    return mask.double().mean().item()
+
+
+def calibration(run: Path) -> dict[str, Any]:
+    contents, stored = read_model(run), load_file(run / "outputs.safetensors")
+    logits, labels = stored["test.logits"], stored["test.labels"]
+    probabilities = contents.calibration.probabilities(logits)
+    ranked, order = probabilities.sort(descending=True)
+    sizes = contents.calibration.candidate_counts(ranked)
+    in_set = torch.arange(ranked.shape[1]) < sizes[:, None]
+    familiarity = contents.familiarity(stored["test.features"], logits)
+    return {
+        "held_out_photos": contents.calibration.photos,
+        "test_photos": len(labels),
+        **score(probabilities, labels),
+        "coverage": share((in_set & (order == labels[:, None])).any(1)),
+        "mean_candidates": share(sizes),
+        "no_candidate": share(sizes == 0),
+        "flagged": share(contents.calibration.is_unknown(familiarity)),
+    }
+
+
+def unknown(contents: Contents, known: Outputs, strangers: Outputs) -> dict[str, float]:
+    logits = torch.cat([known.logits, strangers.logits])
+    familiarity = contents.familiarity(torch.cat([known.features, strangers.features]), logits)
+    confidence = contents.calibration.probabilities(logits).amax(1)
+    is_known = torch.arange(len(logits)) < len(known.logits)
+    flagged = contents.calibration.is_unknown(familiarity)
+    return {
+        "photos": len(strangers.logits),
+        "auroc": roc_auc_score(is_known, familiarity),
+        "auroc_max_softmax": roc_auc_score(is_known, confidence),
+        "flagged": share(flagged[~is_known]),
+        "known_flagged": share(flagged[is_known]),
+    }
+
+
+def adding(
+    model: fieldmark.Model, shots: list[Sample], known: Outputs, near: Outputs
+) -> dict[str, float]:
+    """`shots` and `near` list the new classes in the same order."""
+    started = time.perf_counter()
+    _, features, labels = labelled_outputs(model, Path(), shots)
+    names = list(dict.fromkeys(sample.label for sample in shots))
+    extended = with_classes(model._contents, names, features, labels - len(model.classes))
+    seconds = time.perf_counter() - started
+    assert extended.prototypes is not None
+    figures = {"seconds": seconds, "old_before": share(known.logits.argmax(1) == known.labels)}
+    for group, (_, features, labels) in {"old": known, "new": near}.items():
+        logits = extended.net.head(features)
+        nearest = (features @ normalize(extended.prototypes).T).argmax(1)
+        flagged = extended.calibration.is_unknown(extended.familiarity(features, logits))
+        figures[group] = share(logits.argmax(1) == labels)
+        figures[f"{group}_nearest_mean"] = share(nearest == labels)
+        figures[f"{group}_flagged"] = share(flagged)
+    return figures
+
+
+def without_a_fifth(
+    work: Path, run: Path, others: list[Path], settings: dict[str, Any]
+) -> dict[str, Any]:
+    classes = fieldmark.Run(run).metrics["classes"]
+    cut = len(classes) * 4 // 5
+    old, new = classes[:cut], classes[cut:]
+    train, test = samples_of(run, "train", "val"), samples_of(run, "test")
+    with (work / "known.csv").open("w", encoding="utf-8", newline="") as file:
+        rows = [(sample.path, sample.label) for sample in train if sample.label in old]
+        csv.writer(file).writerows([("image", "label"), *sorted(rows)])
+    trained = fieldmark.train(work / "known.csv", work / "known", report=False, **settings)
+    model = fieldmark.load(trained)
+
+    def encode(samples: list[Sample]) -> Outputs:
+        return labelled_outputs(model, Path(), samples)
+
+    def of(name: str, samples: list[Sample]) -> list[Sample]:
+        return [sample for sample in samples if sample.label == name]
+
+    known = encode([sample for sample in test if sample.label in old])
+    near = encode([sample for name in new for sample in of(name, test)])
+    strangers = {"other_classes": near}
+    for other in others:
+        photos = samples_of(other, "test")
+        chosen = random.Random(0).sample(photos, min(len(photos), FAR_PHOTOS))
+        strangers[name_of(other)] = encode(chosen)
+    pools = [random.Random(0).sample(of(name, train), SHOTS * DRAWS) for name in new]
+    draws = [[sample for pool in pools for sample in pool[draw::DRAWS]] for draw in range(DRAWS)]
+    return {
+        "known_classes": {"method": trained.metrics["method"], "count": cut, "settings": settings},
+        "unknown": {
+            name: unknown(model._contents, known, each) for name, each in strangers.items()
+        },
+        "adding": [adding(model, shots, known, near) for shots in draws],
+    }
+
+
+def onnx(work: Path, run: Path) -> dict[str, float]:
+    """The manual's example, from the files, against the labels of the run's test pass."""
+    started = time.perf_counter()
+    (path,) = fieldmark.export(run, onnx=work / "model.onnx")
+    seconds = time.perf_counter() - started
+    example = re.findall(r"(?s)```python\n(.*?)```", PAGE.read_text())[0]
+    paths = [sample.path for sample in samples_of(run, "test")]
+    lines = subprocess.check_output([sys.executable, "-c", example, path, *paths], text=True)
+    classes = fieldmark.Run(run).metrics["classes"]
+    found = torch.tensor([classes.index(line.split("\t")[1]) for line in lines.splitlines()])
+    expected = load_file(run / "outputs.safetensors")["test.logits"].argmax(1)
+    return {"export_seconds": seconds, "photos": len(paths), "agreement": share(found == expected)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("others", type=Path, nargs="*")
+    parser.add_argument("--set", action="append", default=[], help="a setting for the training")
+    arguments = parser.parse_args()
+    work, run, others = arguments.work, arguments.run, arguments.others
+    work.mkdir(parents=True, exist_ok=True)
+    settings = dict(each.split("=", 1) for each in arguments.set)
+    figures = {"calibration": {name_of(each): calibration(each) for each in (run, *others)}}
+    print(json.dumps(figures), flush=True)
+    figures |= without_a_fifth(work, run, others, settings)
+    print(json.dumps(figures), flush=True)
+    save("shipping", figures | {"onnx": onnx(work, run)})
+
+
+if __name__ == "__main__":
+    main()
