@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -43,6 +44,7 @@ def tiny(photos, tmp_path_factory):
     """Settings for a quick offline run, by kind of backbone."""
     folder = tmp_path_factory.mktemp("weights")
     shared = {"size": 32, "epochs": 2, "batch_size": 8, "device": "cpu", "precision": "fp32"}
+    shared["report"] = False
     settings = {kind: tiny_weights(kind, folder) | shared for kind in ("cnn", "vit")}
     fit_statistics(settings["cnn"], photos)
     return settings
@@ -80,3 +82,19 @@ def interrupt(monkeypatch):
 
     monkeypatch.setattr(Stepper, "step", counting)
     return lambda steps: left.extend(range(1, steps + 1))
+
+
+@pytest.fixture
+def browser():
+    """Headless Chromium, from CHROMIUM or the PATH."""
+    from playwright.sync_api import sync_playwright
+
+    path = os.environ.get("CHROMIUM") or shutil.which("chromium")
+    if not path:
+        pytest.skip("Chromium is not installed")
+    flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=path, args=flags) as chromium,
+    ):
+        yield chromium

@@ -18,14 +18,18 @@ def write_photo(path, colour, rng):
     Image.fromarray(pixels.astype(np.uint8)).save(path)
 
 
-def write_set(folder, train=7, test=3):
-    """Three colours with noise. `train` is a count for each class, or one for all."""
+def write_set(folder, train=7, test=3, strays=0):
+    """Three colours with noise. `train` is a count for each class, or one for all.
+
+    The first `strays` training photos of each class are grey, so that no model gets all right.
+    """
     rng = np.random.default_rng(0)
     counts = train if isinstance(train, tuple) else (train,) * len(COLOURS)
     for (name, colour), count in zip(COLOURS.items(), counts, strict=True):
         for split, photos in (("train", count), ("test", test)):
             for number in range(photos):
-                write_photo(folder / split / name / f"{number}.png", colour, rng)
+                shown = (120, 120, 120) if split == "train" and number < strays else colour
+                write_photo(folder / split / name / f"{number}.png", shown, rng)
     return folder
 
 

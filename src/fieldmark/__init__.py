@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fieldmark.algorithms.base import Batch, Method, Task
     from fieldmark.algorithms.registry import methods
+    from fieldmark.app.server import serve
+    from fieldmark.checking.api import check
     from fieldmark.errors import FieldmarkError
+    from fieldmark.experiments.comparing import compare
+    from fieldmark.experiments.reproducing import reproduce
+    from fieldmark.experiments.tuning import tune
+    from fieldmark.inference.adding import add
+    from fieldmark.inference.exporting import export
     from fieldmark.inference.model import Model, load, predict
     from fieldmark.inference.predictions import Failure, Prediction
     from fieldmark.inference.scoring import evaluate
@@ -18,6 +25,8 @@ if TYPE_CHECKING:
     from fieldmark.parts.class_queue import ClassQueue
     from fieldmark.parts.patch_matcher import PatchMatcher
     from fieldmark.parts.prototypes import PrototypeBank, protoreg_loss
+    from fieldmark.reporting.explaining import explain
+    from fieldmark.reporting.full_report import report
     from fieldmark.runs.folder import Run
     from fieldmark.training.api import train
     from fieldmark.training.demo import demo
@@ -35,19 +44,37 @@ __all__ = [
     "PrototypeBank",
     "Run",
     "Task",
+    "add",
+    "check",
+    "compare",
     "demo",
     "evaluate",
+    "explain",
+    "export",
     "load",
     "methods",
     "option",
     "predict",
     "protoreg_loss",
+    "report",
+    "reproduce",
+    "serve",
     "train",
+    "tune",
 ]
 
 _HOMES = {
     "algorithms.base": ("Batch", "Method", "Task"),
     "algorithms.registry": ("methods",),
+    "app.server": ("serve",),
+    "checking.api": ("check",),
+    "experiments.comparing": ("compare",),
+    "experiments.reproducing": ("reproduce",),
+    "experiments.tuning": ("tune",),
+    "inference.adding": ("add",),
+    "inference.exporting": ("export",),
+    "reporting.explaining": ("explain",),
+    "reporting.full_report": ("report",),
     "errors": ("FieldmarkError",),
     "inference.model": ("Model", "load", "predict"),
     "inference.predictions": ("Failure", "Prediction"),

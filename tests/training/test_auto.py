@@ -1,140 +1,158 @@
 import json
+import shutil
 import tomllib
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 import fieldmark
 from fieldmark import FieldmarkError
-from fieldmark.algorithms.auto import AutoOptions
 from fieldmark.engine.inputs import PrefixInputs
-from fieldmark.training.auto import climb
-from fieldmark.training.auto.ladder import make_plan, read_step
-from fieldmark.training.auto.speed import Speed
-from tests.photo_sets import weights_of
+from fieldmark.inference.model_file import read_model
+from fieldmark.training.auto import climb, steps
+from tests.photo_sets import weights_of, write_set
 
-STEPS = ["probe blocks=2 cached_views=1", "protoreg-lp blocks=2 cached_views=2 epochs=4"]
-
-
-def modelled(rung):
-    block = 0.008 * (rung.size / 224) ** 2 * (4 if rung.backbone == "dinov2-base" else 1)
-    return Speed(block * (12 - rung.blocks), block * rung.blocks, 3 * block * rung.blocks)
+STEPS = ["probe blocks=2 cached_views=1", "protoreg-lp blocks=2 cached_views=2 epochs=3"]
 
 
-def plan_for(seconds, photos=(400, 100), **pinned):
-    return make_plan("dinov2-small", 224, pinned, photos, modelled, lambda: seconds)
+@pytest.fixture(scope="module")
+def hard(tmp_path_factory):
+    return write_set(tmp_path_factory.mktemp("hard"), train=10, strays=3)
 
 
-@pytest.mark.parametrize(
-    ("text", "seconds"),
-    [
-        ("90s", 90),
-        ("10m", 600),
-        (" 10 Min", 600),
-        ("1.5h", 5400),
-        ("1h 30m", 5400),
-        ("2 hours", 7200),
-    ],
-)
-def test_a_budget_reads_as_people_type_it(text, seconds):
-    assert AutoOptions(budget=text).seconds == seconds
+@pytest.fixture
+def one_fold(monkeypatch):
+    monkeypatch.setattr(steps, "_FOR_TUNED", 1)
 
 
-@given(st.integers(1, 100_000), st.integers(4, 20_000))
-def test_a_plan_fits_its_time_or_is_the_least_that_can_be_done(seconds, photos):
-    plan = plan_for(seconds, (photos, photos // 4))
-    fits = plan.probe_seconds + plan.later_seconds <= seconds
-    assert fits or plan.steps() == ("probe size=112 blocks=0 cached_views=1",)
+@pytest.fixture
+def tuning_wins(monkeypatch):
+    monkeypatch.setattr(climb, "compare", lambda *_: (True, 0))
 
 
-def test_more_time_buys_size_then_tuning_then_depth_then_a_larger_backbone():
-    last = [read_step(plan_for(seconds).steps()[-1]) for seconds in (40, 60, 200, 1200, 3000, 9000)]
-    assert [(step["size"], step["blocks"], step.get("backbone")) for step in last] == [
-        ("168", "0", None),
-        ("224", "0", None),
-        ("224", "2", None),
-        ("224", "4", None),
-        ("336", "4", None),
-        ("336", "4", "dinov2-base"),
-    ]
+def options_of(run):
+    return tomllib.loads((run.folder / "config.toml").read_text())["options"]
 
 
-def test_what_the_user_gives_is_kept_and_no_validation_means_no_tuning():
-    pinned = {"backbone": "dinov2-small", "size": 224, "epochs": 3, "blocks": 1}
-    assert (
-        plan_for(1e6, **pinned).steps()[1]
-        == "protoreg-lp size=224 blocks=1 cached_views=4 epochs=3 select=last"
-    )
-    assert plan_for(1e6, (500, 0)).steps() == ("probe size=224 blocks=0 cached_views=1",)
-
-
-def test_a_slow_probe_shortens_the_tuning():
-    plan = plan_for(600)
-    left = 600 - 2 * plan.probe_seconds
-    revised = plan.revised(2 * plan.probe_seconds, left)
-    assert 0 < revised.epochs < plan.epochs
-    assert 2 * revised.later_seconds <= left
-    assert len(plan.revised(plan.probe_seconds, 1).steps()) == 1
-
-
+@pytest.mark.usefixtures("one_fold", "tuning_wins")
 @pytest.mark.parametrize("kind", ["cnn", "vit"])
-def test_its_config_repeats_it_without_a_clock(kind, photos, tiny, tmp_path, monkeypatch, capsys):
-    first = fieldmark.train(photos, tmp_path / "a", budget="5h", **tiny[kind])
+def test_it_is_the_default_and_its_config_repeats_it_without_a_clock(
+    kind, hard, tiny, tmp_path, monkeypatch, capsys
+):
+    first = fieldmark.train(hard, tmp_path / "a", **tiny[kind])
     assert (first.metrics["method"], first.metrics["test"]["top1"]) == ("auto", 1)
-    assert "scoring the test photos comes on top" in capsys.readouterr().err
-    config = tomllib.loads((first.folder / "config.toml").read_text())
-    assert [step.split()[0] for step in config["options"]["steps"]] == ["probe", "protoreg-lp"]
+    assert "Plan for 10m; scoring the test photos and the report" in capsys.readouterr().err
+    options = options_of(first)
+    assert [step.split()[0] for step in options["steps"]] == ["probe", "protoreg-lp"]
+    assert options["final_epochs"] == 1
 
     monkeypatch.setattr(climb, "measure", lambda *_: pytest.fail("timed the machine"))
     second = fieldmark.train(config=first.folder / "config.toml", out=tmp_path / "b")
     assert second.model_path.read_bytes() == first.model_path.read_bytes()
 
 
-@pytest.mark.parametrize("winner", ["probe", "protoreg-lp"])
-def test_the_better_step_is_kept_and_then_learns_the_validation_photos(
-    winner, photos, tiny, tmp_path, monkeypatch, assemblies
+def test_a_flawless_probe_ends_the_climb(photos, tiny, tmp_path, assemblies):
+    run = fieldmark.train(photos, tmp_path, **tiny["cnn"] | {"report": True})
+    assert (len(options_of(run)["steps"]), assemblies) == (1, [])
+    assert read_model(run.model_path).calibration.photos == 21  # every photo was held out once
+    assert (tmp_path / "report.html").exists()
+
+
+@pytest.mark.usefixtures("one_fold")
+@pytest.mark.parametrize("tuned", [False, True])
+def test_the_better_step_is_kept_and_learns_the_validation_photos(
+    tuned, hard, tiny, tmp_path, monkeypatch, assemblies
 ):
-    monkeypatch.setattr(climb, "_merit", lambda t: (t.resolved.settings.method == winner, 0))
-    settings = tiny["vit"] | {"method": "auto", "steps": STEPS}
-    before = fieldmark.train(photos, tmp_path / "a", use_validation=False, **settings)
-    kept = assemblies[winner != "probe"]
-    assert torch.equal(weights_of(before)["head.weight"], kept.net.head.weight)
-
-    after = fieldmark.train(photos, tmp_path / "b", **settings)
-    assert len(assemblies[-1].loop.train) == 21
-    assert not torch.equal(weights_of(after)["head.weight"], weights_of(before)["head.weight"])
-    assert after.metrics["val"] == before.metrics["val"]
+    monkeypatch.setattr(climb, "compare", lambda *_: (tuned, 0))
+    settings = tiny["vit"] | {"steps": STEPS}
+    before = fieldmark.train(hard, tmp_path / "a", use_validation=False, **settings)
+    after = fieldmark.train(hard, tmp_path / "b", **settings)
+    assert [len(each.loop.train) for each in assemblies] == [24, 24, 30][: 2 + tuned]
+    pretrained = load_file(settings["backbone"])["norm.weight"]
+    assert torch.equal(weights_of(after)["backbone.model.norm.weight"], pretrained) != tuned
+    assert not torch.equal(weights_of(after)["prototypes"], weights_of(before)["prototypes"])
 
 
-def test_steps_share_the_frozen_blocks_output_and_never_anothers(
-    photos, tiny, tmp_path, monkeypatch
+@pytest.mark.usefixtures("tuning_wins")
+def test_few_photos_are_cross_validated_by_nets_that_never_saw_them(
+    hard, tiny, tmp_path, assemblies
 ):
+    run = fieldmark.train(hard, tmp_path, steps=STEPS, final_epochs=0, **tiny["vit"])
+    seen = [[feed.inputs.pixels.paths for feed in (a.loop.train, a.loop.val)] for a in assemblies]
+    assert all(set(train).isdisjoint(val) for train, val in seen)
+    assert len({path for _, val in seen for path in val}) == 30
+    assert read_model(run.model_path).calibration.photos == 30
+    assert len(load_file(tmp_path / "outputs.safetensors")["val.logits"]) == 6
+
+
+@pytest.mark.usefixtures("one_fold", "tuning_wins")
+def test_a_concept_tuning_step_ships_its_attention(hard, tiny, tmp_path):
+    plan = [STEPS[0], "concept-tuning blocks=1 bottleneck=16"]
+    run = fieldmark.train(hard, tmp_path, steps=plan, **tiny["vit"] | {"size": 64})
+    assert read_model(run.model_path).net.neck is not None
+    assert fieldmark.evaluate(run, hard)["top1"] == run.metrics["test"]["top1"]
+
+
+@pytest.mark.parametrize("blocks", [0, 2])
+def test_a_head_on_pooled_patches_predicts_as_it_validated(
+    blocks, hard, tiny, tmp_path, monkeypatch
+):
+    choose = steps.choose_for_frozen
+    monkeypatch.setattr(steps, "choose_for_frozen", lambda f, w, b: choose(f, w[1:], b))
+    plan = [f"probe blocks={blocks} cached_views=1"]
+    run = fieldmark.train(hard, tmp_path, steps=plan, use_validation=False, **tiny["vit"])
+    net = read_model(run.model_path).net
+    assert net.backbone.spec.patches
+    val = json.loads((tmp_path / "split.json").read_text())["val"]
+    features = fieldmark.load(run).embed([hard / photo["path"] for photo in val])
+    saved = load_file(tmp_path / "outputs.safetensors")["val.features"].float()
+    assert saved.shape == (6, 2 * net.backbone.map_dim)
+    assert torch.cosine_similarity(torch.as_tensor(features), saved).min() > 0.9999
+
+
+@pytest.mark.usefixtures("one_fold")
+def test_steps_share_the_frozen_blocks_output_and_never_anothers(hard, tiny, tmp_path, monkeypatch):
     encoded, encode = [], PrefixInputs._encode
     monkeypatch.setattr(
         PrefixInputs, "_encode", lambda self, x: encoded.append(len(x)) or encode(self, x)
     )
-    steps = [*STEPS, "probe blocks=1 cached_views=1", "probe blocks=2 cached_views=1 size=48"]
-    settings = tiny["vit"] | {"method": "auto", "use_validation": False}
-    fieldmark.train(photos, tmp_path, steps=steps, **settings)
-    assert sum(encoded) == 21 + 18 + 21 + 21
+    plan = [*STEPS, "probe blocks=1 cached_views=1", "probe blocks=2 cached_views=1 size=48"]
+    fieldmark.train(hard, tmp_path, steps=plan, use_validation=False, **tiny["vit"])
+    assert sum(encoded) == 30 + 24 + 30 + 30
 
 
+@pytest.mark.usefixtures("one_fold", "tuning_wins")
+@pytest.mark.parametrize("stop_at", [5, 8])  # in the tuning, and in the last step
 def test_ctrl_c_leaves_a_model_and_resuming_ends_as_unbroken(
-    photos, tiny, tmp_path, interrupt, capsys
+    stop_at, hard, tiny, tmp_path, interrupt, capsys
 ):
-    settings = tiny["vit"] | {"budget": "5h"}
-    whole = fieldmark.train(photos, tmp_path / "whole", **settings)
-    interrupt(5)
+    whole = fieldmark.train(hard, tmp_path / "whole", **tiny["vit"])
+    interrupt(stop_at)
     with pytest.raises(KeyboardInterrupt):
-        fieldmark.train(photos, tmp_path / "run", **settings)
+        fieldmark.train(hard, tmp_path / "run", **tiny["vit"])
     assert "The best model so far" in capsys.readouterr().err
-    assert fieldmark.evaluate(tmp_path / "run", photos)["top1"] == 1
-    resumed = fieldmark.train(photos, tmp_path / "run", **settings)
+    assert fieldmark.evaluate(tmp_path / "run", hard)["top1"] == 1
+    resumed = fieldmark.train(hard, tmp_path / "run", **tiny["vit"])
     assert resumed.model_path.read_bytes() == whole.model_path.read_bytes()
     history = json.loads((resumed.folder / "history.json").read_text())["epochs"]
     assert history[-1]["stage"] == "final"
+
+
+@pytest.mark.usefixtures("one_fold")
+def test_test_labels_change_nothing_in_the_model(hard, tiny, tmp_path):
+    swapped = shutil.copytree(hard, tmp_path / "swapped")
+    for old, new in (("red", "x"), ("blue", "red"), ("x", "blue")):
+        (swapped / "test" / old).rename(swapped / "test" / new)
+    runs = [fieldmark.train(d, tmp_path / f"{d.name}-run", **tiny["vit"]) for d in (hard, swapped)]
+    assert runs[0].model_path.read_bytes() == runs[1].model_path.read_bytes()
+    assert runs[0].metrics["test"]["top1"] > runs[1].metrics["test"]["top1"]
+
+
+def test_one_photo_a_class_gives_a_probe(photos, tiny, tmp_path):
+    run = fieldmark.train(photos, tmp_path, shots=1, **tiny["cnn"])
+    assert (run.metrics["val"], len(options_of(run)["steps"])) == (None, 1)
+    assert run.metrics["test"]["top1"] > 2 / 3
 
 
 @pytest.mark.parametrize(
@@ -143,9 +161,9 @@ def test_ctrl_c_leaves_a_model_and_resuming_ends_as_unbroken(
         ({"budget": "10"}, "with its unit"),
         ({"budget": "0m"}, "with its unit"),
         ({"budget": "5m", "method": "ce"}, "--budget is for --method auto"),
-        ({"budget": "5m", "blocks": "all"}, "Give blocks a number"),
-        ({"method": "auto", "steps": ["probe", "ce 3"]}, "METHOD KEY=VALUE"),
-        ({"method": "auto", "steps": ["auto"]}, "cannot be auto"),
+        ({"blocks": "all"}, "Give blocks a number"),
+        ({"steps": ["probe", "ce 3"]}, "METHOD KEY=VALUE"),
+        ({"steps": ["auto"]}, "cannot be auto"),
     ],
 )
 def test_a_wrong_request_is_refused_before_any_work(settings, message, photos, tiny, tmp_path):

@@ -1,7 +1,9 @@
 """The options of `auto`. It is no loss: training/auto plans it as a series of other methods."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from fieldmark.algorithms.base import Method
 from fieldmark.options import option
@@ -20,6 +22,9 @@ class AutoOptions:
         (), "a fixed plan, in place of the clock: each step is METHOD KEY=VALUE ..."
     )
     use_validation: bool = option(True, "in the end, learn from the validation photos too")
+    final_epochs: int | None = option(
+        None, "of tuning on with the validation photos; none: by the clock", at_least=0
+    )
 
     def __post_init__(self) -> None:
         if not self.seconds:
@@ -40,3 +45,7 @@ class Auto(Method):
 
     Options = AutoOptions
     needs_pixels = False
+
+    @classmethod
+    def overrides(cls, options: AutoOptions) -> Mapping[str, Any]:
+        return {"crop_area": 0.7}  # a photo has few views, so each should show most of it

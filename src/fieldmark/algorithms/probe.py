@@ -71,16 +71,20 @@ class Probe(Method):
 
         @cache
         def solve(l2: float) -> tuple[Tensor, Tensor]:
-            has_bias = head.bias is not None
-            return fit_logistic(features, train.labels, self.task.classes, l2, bias=has_bias)
+            has_bias, classes = head.bias is not None, self.task.classes
+            return fit_logistic(
+                features, train.labels, classes, l2, bias=has_bias, shift=self.logit_shift
+            )
 
         l2 = self.options.probe_l2 or L2_WITHOUT_VALIDATION
         if self.options.probe_l2 is None and len(val):
             held_out = val.encode(self.net.features)
-            l2 = min(
-                L2_CHOICES,
-                key=lambda l2: cross_entropy(linear(held_out, *solve(l2)), val.labels).item(),
-            )
+            shift = 0 if self.logit_shift is None else self.logit_shift
+
+            def loss(l2: float) -> float:
+                return cross_entropy(linear(held_out, *solve(l2)) + shift, val.labels).item()
+
+            l2 = min(L2_CHOICES, key=loss)
         weight, bias = solve(l2)
         self.l2.fill_(l2)
         with torch.no_grad():

@@ -8,7 +8,18 @@ from typing import Annotated
 import typer
 
 import fieldmark
-from fieldmark.cli import listing, predicting, training
+from fieldmark.cli import (
+    checking,
+    experiments,
+    explaining,
+    listing,
+    predicting,
+    reporting,
+    reproducing,
+    serving,
+    shipping,
+    training,
+)
 from fieldmark.errors import FieldmarkError
 
 app = typer.Typer(
@@ -23,7 +34,14 @@ for command in (
     training.train,
     predicting.predict,
     predicting.evaluate,
+    *checking.COMMANDS,
+    *reporting.COMMANDS,
+    *explaining.COMMANDS,
+    *shipping.COMMANDS,
+    *serving.COMMANDS,
     listing.methods,
+    *experiments.COMMANDS,
+    *reproducing.COMMANDS,
     training.demo,
 ):
     app.command()(command)

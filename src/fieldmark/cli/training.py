@@ -18,7 +18,7 @@ Backbone = Annotated[
     str | None, Option(help="A timm name, dinov2-small (the default), -base, -large, or a file.")
 ]
 Method = Annotated[
-    str | None, Option(help="See `fieldmark methods`; or FILE.py:Class. Default: protoreg-lp.")
+    str | None, Option(help="See `fieldmark methods`; or FILE.py:Class. Default: auto.")
 ]
 Assignments = Annotated[
     list[str] | None,
@@ -36,7 +36,7 @@ def train(
     ] = None,
     method: Method = None,
     budget: Annotated[
-        str | None, Option(help="Train for this long, such as 10m, with --method auto.")
+        str | None, Option(help="How long auto may train, such as 90s or 1h. Default: 10m.")
     ] = None,
     backbone: Backbone = None,
     architecture: Annotated[
@@ -49,7 +49,7 @@ def train(
     seed: Annotated[int | None, Option(help="For the split, the order and the views.")] = None,
     shots: Annotated[int | None, Option(help="Photos a class, validation included.")] = None,
     rate: Annotated[float | None, Option(help="The share of training photos to keep.")] = None,
-    recipe: Annotated[str | None, Option(help="A named recipe: protoreg-paper.")] = None,
+    recipe: Annotated[str | None, Option(help="protoreg-paper, concept-tuning-paper...")] = None,
     config: Annotated[Path | None, Option(help="A TOML file, such as RUN/config.toml.")] = None,
     assignments: Assignments = None,
     device: Device = None,
@@ -135,5 +135,7 @@ def _summary(run: "Run") -> str:
     ]
     lines.append(f"Model: {run.model_path}")
     lines.append(f"Scores: {run.folder / 'metrics.json'}")
+    if (report := run.folder / "report.html").exists():
+        lines.append(f"Report: {report}")
     lines.append(f"Label photos with: fieldmark predict {shlex.quote(str(run.folder))} PHOTOS")
     return "\n".join(lines)

@@ -97,7 +97,10 @@ class PixelInputs:
             augmentation = replace(augmentation, crop_area=view.crop_area)
         # The 1 keeps this stream apart from the order's: trailing zeros do not change a seed.
         rng = np.random.default_rng([self.seed, view.lap, view.photo, view.number, 1])
-        return augmentation.crop((width, height), self.preprocessing, rng)
+        crop = augmentation.crop((width, height), self.preprocessing, rng)
+        if self.fixed_views and not view.number:  # among so few, chance would often mirror none
+            return Crop(crop.box, augmentation.flip and view.lap % 2 == 1)
+        return crop
 
 
 class PrefixInputs:
@@ -111,7 +114,8 @@ class PrefixInputs:
         self.prefix = prefix
         self.cache = cache
         self.worker = pixels.worker
-        self._source = repr((weights, pixels.preprocessing, pixels.augmentation, pixels.seed))
+        self._source = repr((weights, pixels.preprocessing))
+        self._views = repr((pixels.augmentation, pixels.seed))
 
     def fill(self, description: str) -> None:
         """Encode ahead in fixed chunks: a resumed run then reads the same bits as an unbroken."""
@@ -141,7 +145,8 @@ class PrefixInputs:
             yield self.worker.put(torch.from_numpy(np.array(rows))).float()
 
     def _key(self, view: View) -> Hashable:
-        return self._source, self.pixels.paths[view.photo], view.lap, view.number
+        which = None if view.lap is None else (self._views, view.lap, view.number)
+        return self._source, self.pixels.paths[view.photo], which
 
     @torch.no_grad()
     def _encode(self, images: Tensor) -> Tensor:

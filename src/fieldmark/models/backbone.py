@@ -62,14 +62,22 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, 3, H, W) -> (B, dim)."""
-        if has_shortcut(self.model):
+        if not self.spec.patches and has_shortcut(self.model):
             return class_token_feature(self.model, images)
-        return self.model.forward_head(self.model.forward_features(images))
+        return self._pool(self.model.forward_features(images))
+
+    def with_patches(self) -> "Backbone | None":
+        """A class-token ViT with its patches' mean in the feature too. It shares these layers."""
+        if self.spec.patches or not self._has_class_token():
+            return None
+        wide = self._with(self.model, replace(self._anatomy, dim=self.dim + self.map_dim))
+        wide.spec, wide.any_size = replace(self.spec, patches=True), self.any_size
+        return wide
 
     def encode(self, images: Tensor) -> Encoded:
         """The last feature map and the pooled feature, from one pass."""
         features = self.model.forward_features(images)
-        pooled = self.model.forward_head(features)
+        pooled = self._pool(features)
         if self._anatomy.layout == "NLC" and getattr(self.model, "fc_norm", None) is not None:
             features = self.model.fc_norm(features)  # such a ViT has its final norm after pooling
         return Encoded(self._to_map(images, features)(features), pooled)
@@ -79,7 +87,7 @@ class Backbone(nn.Module):
 
         `pooled` has a gradient at every place of the activation, even in a frozen backbone.
         """
-        if self._anatomy.prefix_tokens and getattr(self.model, "global_pool", None) == "token":
+        if self._has_class_token():
             # The last block's patch outputs never reach the class token; its inputs do.
             seen: list[Tensor] = []
             last = self.model.get_submodule(self._anatomy.blocks[-1])
@@ -88,7 +96,7 @@ class Backbone(nn.Module):
             activation = seen[0]
         else:
             activation = features = _tracked(self.model.forward_features(images))
-        return activation, self._to_map(images, features), self.model.forward_head(features)
+        return activation, self._to_map(images, features), self._pool(features)
 
     def stages(self) -> list[list[nn.Module]]:
         """The blocks in up to four groups: the model's own stages, or else even shares."""
@@ -135,6 +143,16 @@ class Backbone(nn.Module):
         order = self._anatomy.order[self._anatomy.order.index(kept[0]) :]
         top = self._with(tail, replace(self._anatomy, blocks=kept, order=order))
         return _Prefix(_without(self.model, after)), top
+
+    def _has_class_token(self) -> bool:
+        is_token = getattr(self.model, "global_pool", None) == "token"
+        return is_token and self._anatomy.prefix_tokens > 0
+
+    def _pool(self, features: Tensor) -> Tensor:
+        pooled = self.model.forward_head(features)
+        if self.spec.patches and self.has_map:
+            return torch.cat([pooled, features[:, self._anatomy.prefix_tokens :].mean(1)], dim=1)
+        return pooled
 
     def _with(self, model: nn.Module, anatomy: Anatomy) -> "Backbone":
         top = Backbone(

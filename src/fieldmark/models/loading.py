@@ -58,7 +58,9 @@ def load_backbone(
 
 def build_backbone(spec: BackboneSpec) -> Backbone:
     """The architecture with random weights. Reads no file and no network, whatever `spec` says."""
-    return assemble(*create(spec_for(canonical_architecture(str(spec.architecture)), spec.size)))
+    name = canonical_architecture(str(spec.architecture))
+    backbone = assemble(*create(spec_for(name, spec.size)))
+    return (spec.patches and backbone.with_patches()) or backbone
 
 
 def _from_timm(spec: BackboneSpec) -> Backbone:

@@ -9,6 +9,7 @@ class BackboneSpec:
 
     architecture: str  # as `names.canonical_architecture` gives it
     size: int
+    patches: bool = False  # the patch tokens' mean follows the class token in the feature
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,10 +16,12 @@ def fit_logistic(
     *,
     bias: bool = True,
     iterations: int = 200,
+    shift: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Minimise the summed cross-entropy plus (l2 / 2) * |W|^2 * mean |z|^2; return W and b.
 
     Scaling the penalty by the features' mean square length makes one `l2` suit any backbone.
+    `shift` (C,) is added to the logits while fitting, and is no part of b.
     """
     scale = features.detach().square().sum(1).mean().sqrt().clamp_min(1e-12)
     unit = features.detach() / scale  # (N, D)
@@ -36,7 +38,8 @@ def fit_logistic(
 
     def objective() -> Tensor:
         optimiser.zero_grad()
-        loss = cross_entropy(torch.addmm(offset, unit, weight.T), labels, reduction="sum")
+        logits = torch.addmm(offset if shift is None else offset + shift, unit, weight.T)
+        loss = cross_entropy(logits, labels, reduction="sum")
         loss = loss + l2 / 2 * weight.square().sum()
         loss.backward()
         return loss.detach()

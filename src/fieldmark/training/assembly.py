@@ -45,11 +45,15 @@ class Assembly:
     resolved: Resolved
     preprocessing: Preprocessing
 
-    def fit(self, stage: str = "tuning") -> Trained:
+    def prepare(self) -> None:
+        """Move the backbone to the device, and encode what can be cached."""
         place(self.backbone, self.loop.worker.device)
         for name, feed in (("training", self.loop.train), ("validation", self.loop.val)):
             if isinstance(feed.inputs, PrefixInputs):
                 feed.inputs.fill(f"Encoding {name} photos")
+
+    def fit(self, stage: str = "tuning") -> Trained:
+        self.prepare()
         return Trained(
             outcome=self.loop.fit(self.method, stage),
             net=Net(self.backbone, self.method.net.head, self.method.net.neck),
@@ -97,7 +101,8 @@ class Workshop:
             )
             inputs: Inputs = pixels
             if prefix is not None:
-                weights = (settings.backbone, settings.blocks, resolved.method.pretrained)
+                output = settings.blocks or f"{backbone.dim} pooled"
+                weights = (settings.backbone, output, resolved.method.pretrained)
                 inputs = PrefixInputs(pixels, prefix, self.features, weights)
             return Feed(inputs, [index[sample.label] for sample in samples], worker)
 

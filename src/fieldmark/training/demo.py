@@ -24,6 +24,8 @@ def demo(out: str | PathLike[str], *, quiet: bool = False, **settings: Any) -> R
     with progress.quietly(quiet):
         progress.say(f"Drawing {len(MARKS)} look-alike birds. These are drawings, not photos.")
         _draw_all(pictures)
+        if settings.get("method") is None:
+            settings = {"budget": "1m", **settings}
         run = train(pictures, pictures.with_name("run"), **settings)
         unseen = [pictures / "test" / mark / "00.jpg" for mark in MARKS]
         for each in load(run, device=settings.get("device") or "auto").predict(unseen):

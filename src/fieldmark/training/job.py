@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,13 @@ from fieldmark.errors import require
 from fieldmark.models.names import is_file_name
 from fieldmark.options import names
 from fieldmark.runs.config_file import config_text
-from fieldmark.runs.folder import RunFolder
+from fieldmark.runs.folder import REPORT, RunFolder
 from fieldmark.training import photos
-from fieldmark.training.assembly import Assembly, Trained, Workshop
+from fieldmark.training.assembly import Assembly, Workshop
 from fieldmark.training.auto.climb import Climb
 from fieldmark.training.backbone import choose_backbone
 from fieldmark.training.request import Request, Resolved
-from fieldmark.training.results import publish
+from fieldmark.training.results import Finished, finish, publish
 from fieldmark.training.settings import Records, Settings
 
 
@@ -45,42 +46,58 @@ def run_job(request: Request, worker: Worker) -> None:
         folder = RunFolder(request.out, identity, request.overwrite)
         if worker.on_main(folder.is_done):
             progress.say(f"{request.out} already holds this run, finished.")
+            worker.on_main(lambda: _report(folder, settings))  # if it was stopped just before that
             return
 
         workshop = stack.enter_context(_workshop(request, resolved, root, folder, worker))
         used, skipped = photos.readable(splits, workshop.store(settings), settings.skip_unreadable)
-        fit: Callable[[], Trained]
+        fit: Callable[[], Finished]
         if resolved.method is Auto:
             climb = Climb(request, resolved, used, workshop, folder, started)
             config, fit = climb.config(), climb.run
+            del backbone  # each step loads its own
         else:
             assembly = workshop.assemble(resolved, backbone, used)
             progress.say(_plan(settings, assembly, worker))
-            config, fit = config_text(asdict(settings), asdict(resolved.options)), assembly.fit
+            config = config_text(asdict(settings), asdict(resolved.options))
+            fit = partial(_fit, assembly)
+        progress.say(_augmentation(settings, resolved.method is Auto))
         record = photos.split_record(root, used, skipped)
         worker.on_main(lambda: stack.enter_context(folder.claimed(config, record)))
         try:
-            trained = fit()
+            finished = fit()
         except KeyboardInterrupt:
             usable = f" The best model so far is in {request.out}." * folder.has_model()
             progress.say(f"Stopped.{usable} Run the same command again to go on.")
             raise
         training_seconds = time.perf_counter() - started
 
-        def finish() -> None:
-            scores = publish(folder, trained, root, used, worker.device)
+        def close() -> None:
+            scores = publish(folder, finished, root, used, worker.device)
             metrics = {
                 "method": settings.method,
-                "backbone": trained.resolved.settings.backbone,
+                "backbone": finished.resolved.settings.backbone,
                 "classes": used.classes,
                 "counts": {name: len(each) for name, each in photos.by_split(used).items()},
                 "seconds": time.perf_counter() - started,
                 "training_seconds": training_seconds,
-                "kept_epoch": trained.outcome.kept_epoch,
+                "kept_epoch": finished.kept_epoch,
             }
             folder.finish(metrics | scores)
+            _report(folder, settings)
 
-        worker.on_main(finish)
+        worker.on_main(close)
+
+
+def _fit(assembly: Assembly) -> Finished:
+    return finish(assembly.fit())
+
+
+def _report(folder: RunFolder, settings: Settings) -> None:
+    if settings.report and not (folder.path / REPORT).exists():
+        from fieldmark.reporting.run_page import write_run_page
+
+        write_run_page(folder.path)
 
 
 @contextmanager
@@ -130,14 +147,19 @@ def _plan(settings: Settings, assembly: Assembly, worker: Worker) -> str:
         top = f"the top {min(settings.blocks, depth)} of {depth} blocks"
         tuned = top if settings.blocks else "the head only"
     length = f", {epochs} epoch{'s' * (epochs > 1)}" if epochs else ""
-    changes = [f"crops of {settings.crop_area:.0%} or more"] * (settings.crop_area < 1)
-    changes += ["mirror flips"] * settings.flip
-    views = " and ".join(changes) if changes and settings.fixed_views != 1 else "none"
-    if settings.fixed_views > 1:
-        views += f", {settings.fixed_views} fixed views a photo"
     hardware = f"{worker.ranks} x " * (worker.ranks > 1) + worker.device.type
     return (
         f"Plan: {settings.method} on {settings.backbone} at {settings.size} px, tuning "
-        f"{tuned}{length}, on {hardware} in {'bf16' if worker.bf16 else 'fp32'}.\n"
-        f"Augmentation: {views}."
+        f"{tuned}{length}, on {hardware} in {'bf16' if worker.bf16 else 'fp32'}."
     )
+
+
+def _augmentation(settings: Settings, is_auto: bool) -> str:
+    views = 0 if is_auto else settings.fixed_views
+    crops, flips = settings.crop_area < 1, settings.flip
+    if views == 1 or not (crops or flips):
+        return "Augmentation: none."
+    changes = [f"crops of {settings.crop_area:.0%} or more (off: --set crop_area=1)"] * crops
+    changes += ["mirror flips (off: --set flip=false)"] * flips
+    count = f", {views} fixed views a photo" * (views > 1)
+    return f"Augmentation: {' and '.join(changes)}{count}. Colours are never changed."

@@ -9,6 +9,7 @@ from typing import Any
 
 from fieldmark import progress
 from fieldmark.data.dataset import Sample, Splits
+from fieldmark.data.duplicates import join_duplicates
 from fieldmark.data.layouts import read_dataset
 from fieldmark.data.splits import make_splits
 from fieldmark.data.store import PhotoStore, report_unreadable
@@ -30,6 +31,10 @@ def read_splits(settings: Settings, out: Path) -> tuple[Path, Splits]:
     dataset = read_dataset(
         data, image_column=settings.image_column, label_column=settings.label_column
     )
+    if not settings.score_test:
+        kept = tuple(sample for sample in dataset.samples if sample.split != "test")
+        dataset = replace(dataset, samples=kept)
+    dataset = join_duplicates(dataset)
     splits = make_splits(
         dataset,
         seed=settings.seed,
@@ -37,8 +42,6 @@ def read_splits(settings: Settings, out: Path) -> tuple[Path, Splits]:
         rate=settings.rate,
         val_fraction=settings.val_fraction,
     )
-    if not settings.score_test:
-        splits = replace(splits, test=())
     progress.say(
         f"Data: {dataset.layout}, {len(splits.classes):,} classes; {len(splits.train):,} training, "
         f"{len(splits.val):,} validation and {len(splits.test):,} test photos."

@@ -79,7 +79,7 @@ def _outdated(stored: Mapping[str, Any], typed: Mapping[str, Any]) -> set[str]:
         )
     outdated = {key for choice, keys in _FOLLOWS.items() if changes(choice) for key in keys}
     if "budget" in typed:
-        outdated.add(f"{_OPTIONS}steps")
+        outdated |= {f"{_OPTIONS}steps", f"{_OPTIONS}final_epochs"}
     if changes("method"):
         outdated |= {key for key in stored if key.startswith(_OPTIONS)}
         for name in BUILT_IN.keys() & {_plain(stored["method"]), _plain(typed["method"])}:

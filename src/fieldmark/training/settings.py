@@ -45,7 +45,7 @@ class Viewing:
 @dataclass(frozen=True, kw_only=True)
 class Choices:
     data: str = option("", "class folders, a label table, or a benchmark's folder")
-    method: str = option("protoreg-lp", "a name, FILE.py:Class or module:Class")
+    method: str = option("auto", "a name, FILE.py:Class or module:Class")
     backbone: str = option("dinov2-small", "a timm name, dinov2-*, or a weights file")
     architecture: str | None = option(None, "the model that a weights file is for")
     recipe: str | None = option(None, "a named recipe in place of the backbone's own")

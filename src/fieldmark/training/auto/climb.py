@@ -2,39 +2,31 @@
 
 import time
 from dataclasses import asdict, replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
-
-from torch.nn.functional import cross_entropy
 
 from fieldmark import progress
 from fieldmark.algorithms.auto import Auto, AutoOptions
 from fieldmark.algorithms.probe import Probe
-from fieldmark.algorithms.protoreg_lp import ProtoRegLP
 from fieldmark.data.dataset import Splits
 from fieldmark.engine.loop import seed_torch
 from fieldmark.errors import FieldmarkError
-from fieldmark.evaluation.calibration import calibrate
 from fieldmark.models.backbone import Backbone
 from fieldmark.options import names
 from fieldmark.runs.config_file import config_text
 from fieldmark.runs.folder import PLAN, RunFolder
-from fieldmark.training.assembly import Trained, Workshop
-from fieldmark.training.auto.ladder import PLANNED, Plan, Rung, final_epochs, make_plan, read_step
+from fieldmark.training.assembly import Workshop
+from fieldmark.training.auto.heads import brier
+from fieldmark.training.auto.ladder import PLANNED, Rung, read_step
+from fieldmark.training.auto.plan import Job, Plan, final_epochs, make_plan
 from fieldmark.training.auto.speed import Speed, measure
+from fieldmark.training.auto.steps import Step, Steps
 from fieldmark.training.backbone import choose_backbone
+from fieldmark.training.photos import is_balanced
 from fieldmark.training.request import Request, Resolved
-from fieldmark.training.results import ship
+from fieldmark.training.results import Finished, HeldOut, ship
 
-_AIM = 0.93  # of the budget: the rest is for start-up and a machine that slows down
-_FINAL_RATE = 0.5  # of the tuning's rates
-
-
-class _Continued(ProtoRegLP):
-    """Goes on from a tuned head, whose scale the calibration was fitted to."""
-
-    def prelude(self) -> None:  # type: ignore[override]
-        return None
+_AIM = 0.96  # of the budget: the rest is for start-up and a machine that slows down
 
 
 class Climb:
@@ -48,147 +40,168 @@ class Climb:
         started: float,
     ) -> None:
         self.request = request
-        self.settings = resolved.settings
-        self.options: AutoOptions = resolved.options
+        self.settings = settings = resolved.settings
+        self.options: AutoOptions = resolved.options  # the plan is written into it as it is made
         self.splits = splits
-        self.workshop = workshop
         self.worker = workshop.worker
         self.folder = folder
         self.deadline = started + _AIM * self.options.seconds
-        self.steps = self.options.steps
         self.plan: Plan | None = None  # only while the clock has a say
-        for step in self.steps:
+        self.balanced = is_balanced(settings, splits)
+        self.steps = Steps(
+            workshop, splits, settings.seed, self.balanced, self.options.use_validation
+        )
+        for step in self.options.steps:
             if self._request(read_step(step)).resolve().method is Auto:
                 raise FieldmarkError("A step of auto cannot be auto. Name another method.")
-        if "blocks" in request.given and self.settings.blocks == "all" and not self.steps:
+        if "blocks" in request.given and settings.blocks == "all" and not self.options.steps:
             raise FieldmarkError("auto tunes top blocks. Give blocks a number, or name a --method.")
 
     def config(self) -> str:
         """What the steps decide stands in them alone, so that another --budget can plan anew."""
         open_keys = set(PLANNED) - self.request.given.keys()
         settings = {k: v for k, v in asdict(self.settings).items() if k not in open_keys}
-        return config_text(settings, asdict(replace(self.options, steps=self.steps)))
+        return config_text(settings, asdict(self.options))
 
-    def run(self) -> Trained:
-        if not self.steps:
-            self.steps, self.plan = self.worker.on_main(self._plan)
+    def run(self) -> Finished:
+        if not self.options.steps:
+            self.options, self.plan = self.worker.on_main(self._plan)
         self._record()
-        kept: Trained | None = None
+        kept: Step | None = None
         history: list[dict[str, Any]] = []
         number = 0
-        while number < len(self.steps):  # the first step's pace may change the others
-            step, number, started = self.steps[number], number + 1, time.perf_counter()
-            progress.say(f"Step {number}: {step}")
-            seed_torch(self.settings.seed)
-            backbone, resolved = choose_backbone(self._request(read_step(step)))
-            trained = self.workshop.assemble(resolved, backbone, self.splits).fit(f"step-{number}")
-            history += trained.outcome.history
-            kept = self._better(kept, trained, number)
-            if self.plan:
-                self._revise(self.plan, time.perf_counter() - started)
+        while number < len(self.options.steps):  # the first step may change the others
+            text, number, started = self.options.steps[number], number + 1, time.perf_counter()
+            progress.say(f"Step {number}: {text}")
+            step = self._take(text, f"step-{number}")
+            history += step.finished.history
+            kept = self._better(kept, step, number)
+            if number == 1 and self.plan:
+                self._revise(self.plan, step, time.perf_counter() - started)
         assert kept is not None
-        if self.options.use_validation and self.splits.val:
-            history += self._learn_validation_photos(kept)
-        return replace(kept, outcome=replace(kept.outcome, history=history))
+        finished = kept.finished
+        if self.steps.can_continue(kept) and (epochs := self._final_epochs(finished)):
+            progress.say("Last step: tuning on, with the validation photos too.")
+            finished, more = self.steps.continued(kept, epochs)
+            history += more
+        return replace(finished, history=history)
+
+    def _take(self, text: str, stage: str) -> Step:
+        request = self._request(read_step(text))
+        load = partial(self._load, request)
+        if request.resolve().method is Probe:
+            return self.steps.frozen(*load())
+        return self.steps.tuned(load, stage)
+
+    def _load(self, request: Request) -> tuple[Backbone, Resolved]:
+        seed_torch(self.settings.seed)
+        with progress.quietly():
+            return choose_backbone(request)
 
     def _request(self, step: dict[str, Any]) -> Request:
         ours = {
             prefix + name for name in names(AutoOptions) for prefix in ("", "options.", "auto.")
         }
         given = {key: value for key, value in self.request.given.items() if key not in ours}
-        return replace(self.request, given=given | step)
+        usual = Auto.overrides(self.options)
+        return replace(self.request, given={**usual, **given, **step})
 
-    def _plan(self) -> tuple[tuple[str, ...], Plan | None]:
+    def _plan(self) -> tuple[AutoOptions, Plan | None]:
         if (self.folder.path / PLAN).exists():
             progress.say("Resuming the earlier plan, without the clock.")
-            return tuple(self.folder.read(PLAN)["steps"]), None
+            stored = self.folder.read(PLAN)
+            steps, epochs = tuple(stored["steps"]), stored.get("final_epochs")
+            return replace(self.options, steps=steps, final_epochs=epochs), None
 
         @lru_cache(maxsize=1)
         def backbone(name: str, size: int) -> Backbone:
-            with progress.quietly():
-                return choose_backbone(self._request({"backbone": name, "size": size}))[0]
+            return self._load(self._request({"backbone": name, "size": size}))[0]
 
         @cache
         def speed(name: str, size: int, blocks: int) -> Speed:
             batch = self.settings.batch_size // self.settings.accumulate
             return measure(backbone(name, size), blocks, batch, self.worker)
 
-        def speed_of(rung: Rung) -> Speed:
-            return speed(*rung.prefix)
+        def speed_of(rung: Rung) -> Speed | None:
+            try:
+                return speed(*rung.prefix)
+            except FieldmarkError as error:  # weights that cannot be fetched, or a fixed size
+                progress.say(f"Note: the plan stops below {rung.backbone} at {rung.size}. {error}")
+                return None
 
-        values = asdict(self.settings)
-        pinned = {key: values[key] for key in ("backbone", *PLANNED) if key in self.request.given}
-        photos = len(self.splits.train), len(self.splits.val)
-        plan = make_plan(values["backbone"], values["size"], pinned, photos, speed_of, self._left)
-        progress.say(_describe(plan, self.options, self._left()))
-        return plan.steps(), plan
+        values, given = asdict(self.settings), self.request.given
+        job = Job(
+            backbone=values["backbone"],
+            size=values["size"],
+            pinned={key: values[key] for key in ("backbone", *PLANNED) if key in given},
+            train=len(self.splits.train),
+            val=len(self.splits.val),
+            folds=len(self.steps.tuning_folds),
+            use_validation=self.options.use_validation,
+            has_map=backbone(values["backbone"], values["size"]).has_map,
+        )
+        plan = make_plan(job, speed_of, self._left)
+        progress.say(plan.describe(self.options.budget, self._left()))
+        return replace(self.options, steps=plan.steps()), plan
 
     def _left(self) -> float:
         return self.deadline - time.perf_counter()
 
-    def _revise(self, plan: Plan, probe_seconds: float) -> None:
-        steps = self.worker.on_main(lambda: plan.revised(probe_seconds, self._left()).steps())
-        if len(steps) < len(self.steps):
+    def _revise(self, plan: Plan, probe: Step, seconds: float) -> None:
+        held = probe.finished.held_out
+        self.plan = self.worker.on_main(lambda: plan.revised(seconds, self._left()))
+        steps = self.plan.steps()
+        if len(self.options.steps) > 1 and held and held.top1() == 1:
+            progress.say("No held-out photo is wrong, so tuning has nothing to gain.")
+            steps = steps[:1]
+        elif len(steps) == 1 < len(self.options.steps):
             progress.say("The probe took longer than planned, which leaves no time for tuning.")
-        self.steps, self.plan = steps, None
-        self._record()
+        self._record(steps=steps)
 
-    def _record(self) -> None:
+    def _final_epochs(self, kept: Finished) -> int:
+        """With the clock, as many as are left at the tuning's true pace."""
+        if self.options.final_epochs is not None:
+            return self.options.final_epochs
+        epochs = final_epochs(kept.resolved.settings.epochs)
+        if plan := self.plan:
+            paces = [row["seconds"] for row in kept.history if "seconds" in row][-3:]
+            pace = sum(paces) / len(paces)
+            epochs = self.worker.on_main(lambda: plan.final_epochs_within(self._left(), pace))
+        self._record(final_epochs=epochs)
+        return epochs
+
+    def _record(self, **decided: Any) -> None:
+        self.options = options = replace(self.options, **decided)
+
         def write() -> None:
-            self.folder.write(PLAN, {"steps": self.steps})
+            self.folder.write(PLAN, {"steps": options.steps, "final_epochs": options.final_epochs})
             self.folder.write_config(self.config())
 
         self.worker.on_main(write)
 
-    def _better(self, kept: Trained | None, new: Trained, number: int) -> Trained:
+    def _better(self, kept: Step | None, new: Step, number: int) -> Step:
         """The model on disk is always the best so far."""
-        is_better = kept is None or not self.splits.val or _merit(new) > _merit(kept)
-        verdict = "saved" if is_better else "not kept"
-        if self.splits.val:
-            gain = "" if kept is None else f" ({100 * (_merit(new)[0] - _merit(kept)[0]):+.1f})"
-            verdict = f"validation {_merit(new)[0]:.1%}{gain}, {verdict}"
+        held, earlier = new.finished.held_out, kept and kept.finished.held_out
+        is_better, score = True, ""
+        if held:
+            score = f"top-1 {held.top1():.1%} on {len(held.labels):,} held-out photos, "
+        if held and earlier:
+            is_better, gain = self.worker.on_main(lambda: compare(held, earlier, self.balanced))
+            score = f"{score.rstrip(', ')} ({100 * gain:+.1f} points on the same photos), "
         if is_better:
-            self.worker.on_main(lambda: ship(self.folder, new, self.splits))
-        progress.say(f"Step {number}: {verdict}.")
+            self.worker.on_main(lambda: ship(self.folder, new.finished, self.splits))
+        progress.say(
+            f"Step {number}: {score}{'saved' if is_better else 'no clear gain, not kept'}."
+        )
         return kept if kept and not is_better else new
 
-    def _learn_validation_photos(self, kept: Trained) -> list[dict[str, Any]]:
-        """Change `kept.net` in place. Its validation scores and calibration stay as they were."""
-        resolved, settings = kept.resolved, kept.resolved.settings
-        if isinstance(kept.method, Probe) and not kept.method.epochs:
-            options = replace(resolved.options, probe_l2=kept.method.l2.item())
-            resolved = replace(resolved, options=options)
-        elif isinstance(kept.method, ProtoRegLP):
-            settings = replace(
-                settings,
-                epochs=final_epochs(settings.epochs),
-                lr=_FINAL_RATE * settings.lr,
-                head_lr=_FINAL_RATE * settings.head_lr,
-            )
-            resolved = replace(resolved, method=_Continued, settings=settings)
-        else:
-            progress.say("Only a probe or protoreg-lp goes on to learn the validation photos.")
-            return []
-        progress.say("Last step: learning from the validation photos too.")
-        everything = replace(self.splits, train=self.splits.train + self.splits.val, val=())
-        final = self.workshop.assemble(resolved, kept.net.backbone, everything, kept.net.head)
-        return final.fit("final").outcome.history
 
+def compare(new: HeldOut, old: HeldOut, balanced: bool) -> tuple[bool, float]:
+    """Whether `new` is better by more than its standard error, and its gain in top-1.
 
-def _merit(trained: Trained) -> tuple[float, float]:
-    """Validation top-1; on a tie, the lower calibrated loss."""
-    logits, labels = trained.outcome.val_logits, trained.method.task.val.labels.cpu()
-    assert logits is not None
-    loss = cross_entropy(logits / calibrate(logits, labels).temperature, labels)
-    return (logits.argmax(1) == labels).double().mean().item(), -loss.item()
-
-
-def _describe(plan: Plan, options: AutoOptions, seconds_left: float) -> str:
-    lines = [f"Plan for {options.budget}; scoring the test photos comes on top:"]
-    for step, seconds in zip(plan.steps(), (plan.probe_seconds, plan.later_seconds), strict=False):
-        lines.append(f"  {step}  (about {progress.duration(seconds)})")
-    if not plan.val:
-        lines.append("With no validation photos to check tuning by, it stops at the probe.")
-    if plan.probe_seconds > seconds_left:
-        lines.append("Even the probe is likely to take longer than the budget.")
-    return "\n".join(lines)
+    Both start with the same photos; only those count.
+    """
+    count = min(len(new.labels), len(old.labels))
+    new, old = (HeldOut(*(part[:count] for part in each)) for each in (new, old))
+    gains = brier(old, balanced) - brier(new, balanced)
+    return bool(gains.mean() > gains.std(correction=0) / count**0.5), new.top1() - old.top1()

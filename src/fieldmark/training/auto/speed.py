@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fieldmark.engine.worker import Worker
 from fieldmark.models.backbone import Backbone
-from fieldmark.models.devices import inference_batch
+from fieldmark.models.devices import inference_batch, place
 
 
 class Speed(NamedTuple):
@@ -22,7 +22,7 @@ class Speed(NamedTuple):
 
 def measure(backbone: Backbone, blocks: int, batch_size: int, worker: Worker) -> Speed:
     """Time noise through `backbone`, which is of no use for training afterwards."""
-    backbone.to(worker.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+    place(backbone.eval(), worker.device)
     backbone.freeze(blocks)
     prefix, top = backbone.split(blocks) or (nn.Identity(), backbone)
     side, count = backbone.inputs.size, inference_batch(worker.device)

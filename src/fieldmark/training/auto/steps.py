@@ -1,0 +1,161 @@
+"""One step of a plan: fit, solve for the head, and score on held-out photos."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from fieldmark.algorithms.protoreg_lp import ProtoRegLP
+from fieldmark.data.dataset import Sample, Splits
+from fieldmark.data.views import Preprocessing
+from fieldmark.engine.feed import Feed
+from fieldmark.evaluation.novelty import class_means
+from fieldmark.models.backbone import Backbone
+from fieldmark.models.net import Net
+from fieldmark.training.assembly import Trained, Workshop
+from fieldmark.training.auto.folds import enough, make_folds
+from fieldmark.training.auto.heads import (
+    Fold,
+    Labelled,
+    Solver,
+    choose_for_frozen,
+    choose_for_tuned,
+)
+from fieldmark.training.request import Resolved
+from fieldmark.training.results import Finished, HeldOut, Outputs
+
+# Held-out photos. A fold costs the frozen backbone next to nothing, and a tuning all its time.
+_FOR_FROZEN, _FOR_TUNED = 2000, 100
+_FINAL_RATE = 0.5  # of the tuning's rates
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    finished: Finished
+    solver: Solver
+    trained: Trained | None = None  # on the run's own split, with the head that it learnt
+
+
+class _Continued(ProtoRegLP):
+    """Goes on from a tuned head."""
+
+    def prelude(self) -> None:  # type: ignore[override]
+        return None
+
+
+class Steps:
+    def __init__(
+        self, workshop: Workshop, splits: Splits, seed: int, balanced: bool, use_validation: bool
+    ) -> None:
+        self.workshop = workshop
+        self.splits = splits
+        self.classes = len(splits.classes)
+        self.balanced = balanced
+        self.use_validation = use_validation
+        self.everything = replace(splits, train=splits.train + splits.val, val=())
+        self.folds = make_folds(splits, seed) if use_validation and splits.val else [splits]
+        self.tuning_folds = enough(self.folds, _FOR_TUNED)
+
+    def frozen(self, backbone: Backbone, resolved: Resolved) -> Step:
+        wide = backbone.with_patches() or backbone
+        assembly = self.workshop.assemble(resolved, wide, self.everything)
+        assembly.prepare()
+        photos = _encoded(assembly.loop.train, assembly.method.net)
+        row = {sample: number for number, sample in enumerate(self.everything.train)}
+
+        def take(samples: Sequence[Sample]) -> Labelled:
+            rows = [row[sample] for sample in samples]
+            return Labelled(photos.features[rows], photos.labels[rows])
+
+        folds = [
+            Fold(take(fold.train), take(fold.val), self.classes)
+            for fold in enough(self.folds, _FOR_FROZEN)
+        ]
+        solver, held = Solver(width=backbone.dim, balanced=self.balanced), None
+        if self.splits.val:
+            widths = sorted({backbone.dim, wide.dim})
+            solver, held = self.workshop.worker.on_main(
+                lambda: choose_for_frozen(folds, widths, self.balanced)
+            )
+        net = Net(backbone if solver.width == backbone.dim else wide, assembly.method.net.head)
+        finished = self._finished(net, resolved, assembly.preprocessing, solver, folds[0], held)
+        return Step(finished=finished, solver=solver)
+
+    def tuned(self, load: Callable[[], tuple[Backbone, Resolved]], stage: str) -> Step:
+        folds: list[Fold] = []
+        first = None
+        for number, splits in enumerate(self.tuning_folds, 1):
+            backbone, resolved = load()
+            assembly = self.workshop.assemble(resolved, backbone, splits)
+            trained = assembly.fit(stage if first is None else f"{stage}-fold-{number}")
+            net, loop = trained.method.net, assembly.loop
+            val = _encoded(loop.val, net) if splits.val else None
+            folds.append(Fold(_encoded(loop.train, net), val, self.classes, net.head))
+            first = first or trained
+        assert first is not None
+        width = first.net.head.in_features
+        solver, held = Solver(width=width, balanced=self.balanced, kind="learnt"), None
+        if self.splits.val:
+            solver, held = self.workshop.worker.on_main(
+                lambda: choose_for_tuned(folds, self.balanced)
+            )
+        finished = self._finished(
+            first.net, first.resolved, first.preprocessing, solver, folds[0], held
+        )
+        finished = replace(
+            finished, history=first.outcome.history, kept_epoch=first.outcome.kept_epoch
+        )
+        return Step(finished=finished, solver=solver, trained=first)
+
+    def can_continue(self, step: Step) -> bool:
+        is_protoreg = step.trained is not None and isinstance(step.trained.method, ProtoRegLP)
+        return is_protoreg and self.use_validation and bool(self.splits.val)
+
+    def continued(self, step: Step, epochs: int) -> tuple[Finished, list[dict[str, Any]]]:
+        """Tune the step's backbone on, in place, on every photo. Its calibration stays."""
+        assert step.trained is not None
+        net, resolved = step.trained.net, step.trained.resolved
+        settings = replace(
+            resolved.settings,
+            epochs=epochs,
+            lr=_FINAL_RATE * resolved.settings.lr,
+            head_lr=_FINAL_RATE * resolved.settings.head_lr,
+        )
+        resolved = replace(resolved, method=_Continued, settings=settings)
+        assembly = self.workshop.assemble(resolved, net.backbone, self.everything, net.head)
+        history = assembly.fit("final").outcome.history
+        photos = _encoded(assembly.loop.train, assembly.method.net)
+        head = step.solver.head(Fold(photos, None, self.classes, net.head))
+        prototypes = class_means(*photos, self.classes)
+        return replace(step.finished, net=Net(net.backbone, head), prototypes=prototypes), history
+
+    def _finished(
+        self,
+        net: Net,
+        resolved: Resolved,
+        preprocessing: Preprocessing,
+        solver: Solver,
+        own: Fold,
+        held: HeldOut | None,
+    ) -> Finished:
+        """`own` is the run's own split, whose validation photos come first in `held`."""
+        val, photos = None, own.train
+        if held is not None and own.held is not None:
+            features, labels = own.held
+            val = Outputs(held.logits[: len(labels)], features[:, : solver.width], labels)
+            if self.use_validation:
+                photos = Labelled(*map(torch.cat, zip(own.train, own.held, strict=True)))
+        head = solver.head(Fold(photos, None, self.classes, own.learnt))
+        return Finished(
+            net=Net(net.backbone, head, net.neck),
+            resolved=resolved,
+            preprocessing=preprocessing,
+            prototypes=class_means(*photos, self.classes)[:, : solver.width],
+            val=val,
+            held_out=held,
+        )
+
+
+def _encoded(feed: Feed, net: Net) -> Labelled:
+    return Labelled(feed.encode(net.eval().features).cpu(), feed.labels.cpu())

@@ -1,0 +1,78 @@
+"""A run either survives, or stops so that the same command goes on."""
+
+import multiprocessing
+import random
+import sys
+import time
+
+import pytest
+
+import fieldmark
+from fieldmark import FieldmarkError
+from tests.photo_sets import snapshot, write_set
+
+PLAN = ["probe blocks=1 cached_views=1", "protoreg-lp blocks=1 cached_views=2 epochs=2"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="no forkserver")
+def test_kills_at_random_moments_end_in_the_unbroken_runs_model(tiny, tmp_path):
+    data, out = write_set(tmp_path / "data", strays=2), tmp_path / "run"
+    settings = tiny["vit"] | {"steps": PLAN, "quiet": True}
+    started = time.perf_counter()
+    whole = fieldmark.train(data, tmp_path / "whole", **settings)
+    length, moments = time.perf_counter() - started, random.Random(0)
+
+    context = multiprocessing.get_context("forkserver")  # it imports torch once for all
+    context.set_forkserver_preload(["fieldmark.training.api"])
+    kills = 0
+    for _ in range(8):
+        process = context.Process(target=fieldmark.train, args=(data, out), kwargs=settings)
+        process.start()
+        while process.is_alive() and not (out / "run.json").exists():
+            time.sleep(0.005)
+        process.join(moments.uniform(0, length / 2))
+        process.kill()
+        process.join()
+        assert process.exitcode in (0, -9)
+        kills += process.exitcode != 0
+    assert kills
+    resumed = fieldmark.train(data, out, **settings)
+    assert resumed.model_path.read_bytes() == whole.model_path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("gone", "cache_mb", "stops"),
+    [("train/red/0.png", 64, False), ("train/red/0.png", 0, True), ("test/red/0.png", 64, True)],
+)
+def test_a_photo_deleted_in_mid_run_loses_nothing(gone, cache_mb, stops, tiny, tmp_path):
+    data = write_set(tmp_path / "data")
+    settings = tiny["cnn"] | {"method": "ce", "cache_mb": cache_mb}
+    whole = fieldmark.train(data, tmp_path / "whole", **settings)
+    photo, content = data / gone, (data / gone).read_bytes()
+    deleting = settings | {"on_epoch": lambda _: photo.unlink(missing_ok=True)}
+    if stops:
+        with pytest.raises(FieldmarkError, match=r"0\.png"):
+            fieldmark.train(data, tmp_path / "run", **deleting)
+        photo.write_bytes(content)
+    run = fieldmark.train(data, tmp_path / "run", **(settings if stops else deleting))
+    assert run.model_path.read_bytes() == whole.model_path.read_bytes()
+
+
+def test_a_read_only_data_folder_is_left_as_it_was(tiny, tmp_path):
+    data = write_set(tmp_path / "data")
+    before, folders = snapshot(data), [data, *(path for path in data.rglob("*") if path.is_dir())]
+    for folder in folders:
+        folder.chmod(0o555)
+    try:
+        fieldmark.train(data, tmp_path / "run", **tiny["cnn"] | {"report": True})
+    finally:
+        for folder in folders:
+            folder.chmod(0o755)
+    assert snapshot(data) == before
+
+
+def test_auto_trains_on_two_spawned_processes(tiny, tmp_path):
+    data = write_set(tmp_path / "data", train=10, strays=3)
+    run = fieldmark.train(data, tmp_path / "run", devices=2, **tiny["vit"])
+    assert "protoreg-lp" in (run.folder / "plan.json").read_text()
+    assert run.metrics["test"]["top1"] == 1
