@@ -35,12 +35,17 @@ def lines(
     """With the `unit` "%" the values are shares. `stages` are names, each with its start."""
     with drawing(3.9, 2.5 + 0.2 * legend * math.ceil(len(series) / 2)) as figure:
         axes = figure.subplots()
-        handles = {}
+        handles, names = [], []
         for colour, (name, points) in zip(COLOURS, series.items(), strict=False):
-            if points:
+            if not points:
+                continue
+            x, y = np.array(points).T
+            names.append(label(name, 20))
+            if x.any():
                 marker = "o" if len(points) <= _MARKED_POINTS else ""
-                x, y = np.array(points).T
-                (handles[label(name, 20)],) = axes.plot(x, y, color=colour, marker=marker)
+                handles += axes.plot(x, y, color=colour, marker=marker)
+            else:  # a probe: the level to beat
+                handles.append(axes.axhline(y[-1], color=colour, linestyle="--", linewidth=1.2))
         for start, name in stages:
             axes.axvline(start, color=GREY, linewidth=0.8, linestyle=":")
             axes.annotate(
@@ -59,7 +64,7 @@ def lines(
         if unit == "%":
             axes.yaxis.set_major_formatter(lambda y, _: f"{round(100 * y, 2):g}%")
         if legend:
-            figure.legend(handles.values(), handles, loc="outside lower center", ncols=2)
+            figure.legend(handles, names, loc="outside lower center", ncols=2)
     return figure
 
 
@@ -118,7 +123,7 @@ def similarity(matrix: Tensor, rows: str, columns: str) -> "Figure":
         axes.set(xlabel=label(f"Block of {columns}", 36), ylabel=label(f"Block of {rows}", 36))
         axes.locator_params(integer=True, min_n_ticks=1)
         axes.grid(False)
-        figure.colorbar(cells, label="CKA").outline.set_visible(False)  # type: ignore[operator]
+        figure.colorbar(cells, label="CKA").outline.set_visible(False)
     return figure
 
 

@@ -16,7 +16,7 @@ Pick = str | Callable[[Row], float | None]
 
 CAPTION = (
     "Training accuracy is the running figure on augmented batches. "
-    "Loss terms include their weights."
+    "Loss terms include their weights. A dot at epoch 0, or a dashed level, is a probe."
 )
 
 
@@ -50,12 +50,13 @@ def of_one_run(run: SavedRun) -> Iterator[tuple[str, "Figure"]]:
     series = {"Validation": line(history, "val_top1"), "Training": line(history, "train_top1")}
     if any(series.values()):
         yield "accuracy", charts.lines("Top-1", series, unit="%", stages=stages, legend=True)
-    for title, pick, unit in (
+    panels: list[tuple[str, Pick, str]] = [
         ("Training minus validation top-1", _gap, "%"),
         ("Validation loss", "val_loss", ""),
         *((f"Loss term: {term}", nested("loss", term), "") for term in _terms(history)),
         ("Learning rate", "lr", ""),
-    ):
+    ]
+    for title, pick, unit in panels:
         if points := line(history, pick):
             yield title, charts.lines(title, {title: points}, unit=unit, stages=stages)
 
@@ -64,13 +65,14 @@ def of_several_runs(runs: Sequence[SavedRun]) -> Iterator[tuple[str, "Figure"]]:
     if not any(map(has_epochs, runs)):
         return
     terms = _terms([row for run in runs for row in run.history])
-    for title, pick, unit in (
+    panels: list[tuple[str, Pick, str]] = [
         ("Validation top-1", "val_top1", "%"),
         ("Training top-1", "train_top1", "%"),
         ("Training minus validation top-1", _gap, "%"),
         *((f"Loss term: {term}", nested("loss", term), "") for term in terms),
         ("Learning rate", "lr", ""),
-    ):
+    ]
+    for title, pick, unit in panels:
         series = {run.name: line(run.history, pick) for run in runs}
         if any(series.values()):
             yield title, charts.lines(title, series, unit=unit, legend=True)

@@ -67,7 +67,7 @@ def _embedding(spaces: Sequence[_Space], device: str | None) -> Section:
     section = Section(
         "How the classes separate",
         f"t-SNE of the features of the first {PLOTTED_CLASSES} classes at most. A dot is a photo, "
-        "and a numbered ring its class's prototype: their mean. Only what is near says much.",
+        "and a numbered ring its class's prototype: their mean. Long distances mean little.",
     )
     by_classes: dict[tuple[str, ...], list[Chart]] = defaultdict(list)
 
@@ -102,7 +102,8 @@ def _retrieval(spaces: Sequence[_Space]) -> Section:
         "Retrieval",
         f"Each photo, of {QUERIES:,} at most, looks for its nearest neighbours by the cosine of "
         "their features. Precision@K is the share of the first K that are of its class; mAP@K also "
-        "rewards finding those first; the hit rate counts queries with any.",
+        "rewards finding those first; the hit rate counts queries with any. "
+        "At K = 1 all three agree.",
     )
     measures = {"map": "mAP", "precision": "Precision", "hit_rate": "Hit rate"}
     columns = [(measure, k) for measure in measures for k in KS if k > 1 or measure == "map"]
@@ -155,6 +156,13 @@ def _geometry(runs: Sequence[SavedRun], device: str | None) -> Section:
             rows.append([run.name, *cells])
     if rows:
         section.add(Table(["Finished model", *geometry.TITLES.values()], rows))
+    for run in runs if rows else ():
+        if any(row["stage"] == "final" and "loss" in row for row in run.history):
+            section.add(
+                Note(
+                    f"{run.name} was last tuned on its validation photos too, which draws them in."
+                )
+            )
     drawn = []
     for key, title in geometry.TITLES.items():
         series = {
@@ -184,7 +192,9 @@ def _layers(runs: Sequence[SavedRun], device: str) -> Section:
             figure = charts.similarity(matrix, run.name, against)
             drawn.append(Chart(f"CKA of {run.name} with {against}", figure))
             if other is None:
-                diagonals[run.name] = list(enumerate(matrix.diagonal().tolist(), 1))
+                diagonals[run.name] = list(
+                    enumerate(matrix.diagonal().round(decimals=4).tolist(), 1)
+                )
     if diagonals:
         title = "CKA with the same pretrained block"
         series = {run.name: diagonals.get(run.name, []) for run in runs}

@@ -1,5 +1,6 @@
 """Self-contained HTML pages: no script, no request, and users' text stays text."""
 
+import re
 from base64 import b64encode
 from collections.abc import Iterable
 from functools import cache, partial
@@ -8,6 +9,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 from PIL import Image
 
 from fieldmark.data.names import counted
@@ -59,6 +61,11 @@ def percent(share: float | None, digits: int = 1) -> str:
     return "n/a" if share is None or share != share else f"{share:.{digits}%}"
 
 
+def breakable(text: str) -> Markup:
+    """In a narrow caption, a long name such as Yellow_bellied_Flycatcher may wrap at its joints."""
+    return Markup("<wbr>").join(re.split(r"(?<=\w\w_)(?=\w\w)", text))
+
+
 @cache
 def _environment() -> Environment:
     environment = Environment(
@@ -71,6 +78,7 @@ def _environment() -> Environment:
     environment.filters |= {
         "percent": percent,
         "number": lambda value, spec=",": "n/a" if value is None else format(value, spec),
+        "breakable": breakable,
         "counted": counted,
         "duration": duration,
         "file_name": lambda path: PurePath(path).name,  # pages are shared; local paths are private

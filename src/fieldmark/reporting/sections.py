@@ -53,11 +53,12 @@ class Note:
 
 @dataclass(frozen=True)
 class Table:
-    """The first column holds names, the others numbers."""
+    """The first column holds names."""
 
     kind: ClassVar = "table"
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+    style: str = "num"  # of the other columns; "name" for text
 
 
 @dataclass(frozen=True)

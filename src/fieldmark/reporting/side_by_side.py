@@ -92,7 +92,7 @@ def wins(runs: Sequence[SavedRun]) -> Section:
         f"Each run against {first.name}, on the photos that both scored. "
         "A class is won by the run that gets more of its photos right.",
     )
-    rows, drawn = [], []
+    rows, drawn, extremes = [], [], []
     for run in others:
         with section.trying(f"{run.name} against {first.name}"):
             own, theirs = paired_outputs(run.folder, first.folder, run.split)
@@ -102,11 +102,14 @@ def wins(runs: Sequence[SavedRun]) -> Section:
                 by_class = per_class_win_ratio(a, b, own.labels)
                 won = (percent(by_class[side], 0) for side in "ab")
                 rows.append([f"{run.name}, top-{k}", *photos, *won])
-            figure = charts.class_gains(_class_gains(own, theirs), run.name, first.name)
+            gains = _class_gains(own, theirs)
+            extremes.append([run.name, _most(gains, 1), _most(gains, -1)])
+            figure = charts.class_gains(list(gains.values()), run.name, first.name)
             drawn.append(Chart(f"Class gains of {run.name}", figure))
     if rows:
-        photos_header = ["Only it right", f"Only {first.name}", "Both", "Neither"]
+        photos_header = ["Only this run right", f"Only {first.name} right", "Both", "Neither"]
         section.add(Table(["Run", *photos_header, "Classes won", "Classes lost"], rows))
+        section.add(Table(["Run", "Gains most, in points", "Loses most"], extremes, "name"))
         section.add(Charts(drawn))
     return section
 
@@ -154,13 +157,19 @@ def _hits(outputs: Outputs, k: int = 1) -> Tensor:
     return hits(outputs.logits, outputs.labels, k)
 
 
-def _class_gains(own: Outputs, theirs: Outputs) -> list[float]:
+def _class_gains(own: Outputs, theirs: Outputs) -> dict[str, float]:
     leads: Counter[str] = Counter()
     for name, lead in zip(
         own.names, (_hits(own).int() - _hits(theirs).int()).tolist(), strict=True
     ):
         leads[name] += lead
-    return [leads[name] / count for name, count in Counter(own.names).items()]
+    return {name: leads[name] / count for name, count in Counter(own.names).items()}
+
+
+def _most(gains: dict[str, float], sign: int) -> str:
+    names = sorted(gains, key=lambda name: -sign * gains[name])[:3]
+    listed = [f"{name} ({100 * gains[name]:+.0f})" for name in names if sign * gains[name] > 0]
+    return ", ".join(listed) or "none"
 
 
 def _surest_mistakes(outputs: Outputs, rows: Tensor) -> list[Tile]:

@@ -1,0 +1,287 @@
+import html
+import json
+import re
+import shutil
+from collections import Counter
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+from scipy import stats
+from sklearn.metrics import confusion_matrix, top_k_accuracy_score
+from typer.testing import CliRunner
+
+import fieldmark
+from fieldmark.cli.main import app
+from fieldmark.evaluation.metrics import score
+from fieldmark.reporting import curves, figures, findings, run_page
+from fieldmark.reporting.run_page import write_run_page
+from fieldmark.reporting.saved_run import SavedRun
+from fieldmark.reporting.side_by_side import is_beyond_chance
+from tests.photo_sets import COLOURS, write_photo
+
+NAMES = ["$x_1$", "<script>alert(1)</script>", "Grünfink 鳥"]
+
+
+@pytest.fixture(scope="module")
+def runs(tiny, tmp_path_factory):
+    """A tuned run and a probe. Two test photos of each class have the next class's colour."""
+    folder, rng = tmp_path_factory.mktemp("named"), np.random.default_rng(0)
+    colours, rows = list(COLOURS.values()), ["image,label,split"]
+    for k, name in enumerate(NAMES):
+        for number in range(12):
+            write_photo(folder / f"data/{k}-{number}.png", colours[(k + (number > 9)) % 3], rng)
+            rows.append(f"{k}-{number}.png,{name},{'test' if number > 6 else 'train'}")
+    (folder / "data/labels.csv").write_text("\n".join(rows), encoding="utf-8")
+    settings = tiny["cnn"] | {"report": False}
+    return (
+        fieldmark.train(
+            folder / "data", folder / "_$a$ & <b>", method="protoreg", geometry=True, **settings
+        ).folder,
+        fieldmark.train(folder / "data", folder / "probe", method="probe", **settings).folder,
+    )
+
+
+@pytest.fixture(scope="module")
+def reports(runs, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reports")
+    return {
+        "run": write_run_page(runs[0]),
+        "one": fieldmark.report(runs[1], folder / "one.html", figures="pdf"),
+        "several": fieldmark.report(runs, folder, figures="svg"),
+    }
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def text_of(page):
+    body = page.read_text(encoding="utf-8").partition("<body>")[2]
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", "", body)).split())
+
+
+def made_up(folder, logits, labels, method="ce", trained=None):
+    """A run with these test outputs, whose photos and model are not there."""
+    folder.mkdir(parents=True)
+    classes = [f"c{k}" for k in range(logits.shape[1])]
+    test = [{"path": f"{row}.jpg", "label": f"c{k}"} for row, k in enumerate(labels.tolist())]
+    train = [
+        {"path": f"{name}-{number}.jpg", "label": name}
+        for name, count in zip(classes, trained or [4] * len(classes), strict=True)
+        for number in range(count)
+    ]
+    tensors = {"test.logits": logits, "test.labels": labels}
+    save_file(tensors, folder / "outputs.safetensors", {"format": "1"})
+    metrics = {"method": method, "backbone": "b", "classes": classes, "seconds": 1, "val": None}
+    counts = {"train": len(train), "val": 0, "test": len(test)}
+    for name, content in {
+        "split": {"root": "gone", "train": train, "val": [], "test": test},
+        "history": {"epochs": []},
+        "metrics": metrics | {"counts": counts, "test": score(logits.softmax(1), labels)},
+    }.items():
+        (folder / f"{name}.json").write_text(json.dumps({"format": 1, **content}))
+    return folder
+
+
+def guessing(folder, guesses, labels, **more):
+    return made_up(folder, torch.eye(3)[guesses], torch.tensor(labels), **more)
+
+
+def test_pages_open_offline_at_both_widths_with_names_as_typed(reports, browser):
+    for kind, path in reports.items():
+        page, problems, requests = browser.new_page(), [], []
+        for event in ("console", "pageerror", "dialog", "requestfailed"):
+            page.on(event, lambda problem, seen=problems: seen.append(problem))
+        page.on("request", lambda request, seen=requests: seen.append(request.url))
+        page.goto(path.as_uri())
+        for width in (1280, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width, kind
+            for selector in ("img", "svg"):
+                sizes = page.locator(selector).evaluate_all(
+                    "all => all.map(e => [e.naturalWidth ?? 1, e.getBoundingClientRect().width])"
+                )
+                assert len(sizes) >= 4
+                assert all(decoded and 60 < shown <= width for decoded, shown in sizes), kind
+            assert set(NAMES) <= set(page.locator("td.name").all_inner_texts())
+        assert page.locator("script, .absent").count() == 0
+        assert "Left out" not in page.inner_text("main")
+        assert not problems
+        assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
+        page.close()
+
+
+def test_the_run_page_leads_with_the_verdict_and_has_every_loss_term(runs, reports):
+    run, text = fieldmark.Run(runs[0]), text_of(reports["run"])
+    top1 = run.metrics["test"]["top1"]
+    assert text.index(f"names {top1:.1%} of 15 test photos") < text.index("Weakest classes")
+    assert f"ECE {run.metrics['test']['ece']:.3f}" in text
+    terms = json.loads((runs[0] / "history.json").read_text())["epochs"][-1]["loss"]
+    assert len(terms) == 3
+    assert all(f"Loss term: {term}" in text for term in terms)
+    assert str(runs[0].parent) not in reports["run"].read_text(encoding="utf-8")
+
+
+def test_figures_are_saved_with_names_as_text(runs, reports):
+    svgs = {p.stem: p for p in reports["several"].with_name("report-figures").iterdir()}
+    assert {"evidence", "retrieval", "prototype-norm", "cka-of-probe-with-_-a-b"} <= set(svgs)
+    texts = {stem: set(ElementTree.parse(path).getroot().itertext()) for stem, path in svgs.items()}
+    assert {f"{k} {name}" for k, name in enumerate(NAMES, 1)} <= texts["t-sne-of-probe"]
+    assert runs[0].name in texts["validation-top-1"]
+    pdfs = {p.name: p.read_bytes() for p in reports["one"].with_name("one-figures").iterdir()}
+    assert {"reliability.pdf", "evidence.pdf", "t-sne-of-probe.pdf"} <= set(pdfs)
+    assert all(content.startswith(b"%PDF") for content in pdfs.values())
+
+
+def test_moved_photos_leave_notes_and_the_numbers(runs, tmp_path):
+    run = shutil.copytree(runs[1], tmp_path / "run")
+    edit(run / "split.json", root=str(tmp_path / "gone"))
+    text = text_of(fieldmark.report(run))
+    assert "Some photos have moved" in text
+    assert "Left out: run against the pretrained model" in text
+    assert f"names {fieldmark.Run(run).metrics['test']['top1']:.1%}" in text
+
+
+def test_without_a_test_split_validation_is_scored_and_then_nothing(runs, tmp_path):
+    run = shutil.copytree(runs[1], tmp_path / "run")
+    edit(run / "metrics.json", test=None)
+    text = text_of(write_run_page(run))
+    assert "validation photos correctly" in text
+    assert "may be a little high" in text
+    edit(run / "metrics.json", val=None)
+    assert "its accuracy is unknown" in text_of(write_run_page(run))
+    assert "Prototype norm" in text_of(fieldmark.report(run))
+    with pytest.raises(fieldmark.FieldmarkError, match="run: no test photos"):
+        fieldmark.report([runs[0], run], tmp_path)
+
+
+def test_features_that_were_not_saved_are_computed_unless_models_are_ruled_out(
+    runs, reports, tmp_path
+):
+    run = shutil.copytree(runs[1], tmp_path / "probe")
+    tensors = load_file(run / "outputs.safetensors")
+    kept = {name: each.clone() for name, each in tensors.items() if "features" not in name}
+    del tensors
+    (run / "outputs.safetensors").unlink()
+    save_file(kept, run / "outputs.safetensors", {"format": "1"})
+    assert "saved no features" in text_of(fieldmark.report(run, saved_only=True))
+    computed, saved = (
+        re.search(r"mAP@1.*?Query", text_of(page))[0]
+        for page in (fieldmark.report(run), reports["one"])
+    )
+    assert computed == saved
+
+
+def test_the_run_page_needs_no_matplotlib(runs, tmp_path, monkeypatch):
+    monkeypatch.setattr(run_page, "find_spec", lambda name: None)
+    page = write_run_page(shutil.copytree(runs[0], tmp_path / "run"))
+    assert "<svg" not in page.read_text(encoding="utf-8")
+    assert "Most confident mistakes" in text_of(page)
+
+
+def test_findings_agree_with_scikit_learn(tmp_path):
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.randint(8, (300,), generator=generator)
+    logits = torch.randn(300, 8, generator=generator) + torch.eye(8)[labels]
+    run = SavedRun(made_up(tmp_path / "run", logits, labels))
+    matrix = confusion_matrix(labels, logits.argmax(1))
+    scores = findings.score_classes(run)
+    assert [each.top1 for each in scores] == sorted(matrix.diagonal() / matrix.sum(1))
+    for each in scores:
+        rows = labels == int(each.name[1])
+        expected = top_k_accuracy_score(labels[rows], logits[rows], k=5, labels=range(8))
+        assert each.top5 == pytest.approx(expected)
+
+    mistakes = findings.find_mistakes(run)
+    wrong = logits.softmax(1).amax(1)[logits.argmax(1) != labels].sort(descending=True).values
+    assert [each.confidence for each in mistakes] == pytest.approx(wrong.tolist())
+    pairs = findings.find_confusions(mistakes)
+    both_ways = np.triu(matrix + matrix.T, 1)
+    assert [len(p.forth + p.back) for p in pairs] == sorted(both_ways[both_ways > 0])[::-1]
+    assert all(len(p.forth) == matrix[int(p.first[1]), int(p.second[1])] for p in pairs)
+
+
+@given(st.integers(0, 500), st.integers(0, 500))
+def test_the_interval_is_wilsons(right, wrong):
+    count = max(1, right + wrong)
+    expected = stats.binomtest(right, count).proportion_ci(method="wilson")
+    assert findings.wilson_interval(right, count) == pytest.approx(tuple(expected), abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("only_a", "only_b"), [(0, 0), (5, 0), (6, 0), (30, 17), (30, 15), (2, 12)]
+)
+def test_a_lead_is_clear_where_the_sign_test_says_so(only_a, only_b):
+    a = torch.tensor([True] * only_a + [False] * only_b + [True] * 50)
+    b = torch.tensor([False] * only_a + [True] * only_b + [True] * 50)
+    expected = only_a + only_b > 0 and stats.binomtest(only_a, only_a + only_b).pvalue < 0.05
+    assert is_beyond_chance(a, b) == expected
+
+
+def test_advice_names_weak_scarce_and_unknown_classes(tmp_path):
+    run = guessing(tmp_path / "run", [1, 1, 1, 0], [0, 0, 1, 3], trained=[9, 9, 2])
+    text = text_of(write_run_page(run))
+    assert "c3: no training photos" in text
+    assert "c0, in views that set it apart from c1. It has 9 training photos." in text
+    assert "c2: at most half of the usual 9 training photos" in text
+    assert "c2: no test photos" in text
+
+
+def test_wins_and_negative_transfer_count_the_right_way_round(tmp_path):
+    labels = [0, 0, 1, 1, 2, 2, 2, 2]
+    scratch = guessing(tmp_path / "a/run", [0, 1, 0, 0, 2, 2, 2, 0], labels, method="scratch")
+    tuned = guessing(tmp_path / "b/run", [0, 0, 1, 1, 2, 2, 1, 0], labels)
+    result = CliRunner().invoke(app, ["report", str(scratch), str(tuned), "--saved-only"])
+    assert result.stdout == f"{scratch / 'comparison.html'}\n"
+    text = text_of(scratch / "comparison.html")
+    assert "b/run names the most test photos correctly, 75.0% of 8" in text
+    assert "25.0 points over a/run could be chance" in text
+    assert "b/run, top-1" + "37.5%" + "12.5%" + "37.5%" + "12.5%" + "67%" + "33%" in text
+    assert "b/run" + "c1 (+100), c0 (+50)" + "c2 (-25)" in text
+    assert "b/run against a/run" + "12.50%" + "1" + "3" + "8" in text
+    assert "Cannot show 6.jpg c2 taken for c1" in text
+
+
+def test_runs_on_different_photos_are_not_ranked(tmp_path):
+    pair = [guessing(tmp_path / f"run{n}", [0] * n, [0] * n) for n in (2, 3)]
+    assert "cannot be ranked" in text_of(fieldmark.report(pair, saved_only=True))
+
+
+def test_a_page_holds_a_bounded_number_of_photos_and_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(run_page, "CLASSES", 50)
+    logits = torch.randn(600, 200, generator=torch.Generator().manual_seed(0))
+    page = write_run_page(made_up(tmp_path / "run", logits, torch.arange(600) % 200))
+    tags = Counter(re.findall(r"<(figure|tr)\b", page.read_text(encoding="utf-8")))
+    assert tags["figure"] == 3 * run_page.PAIRS + run_page.MISTAKES + 1
+    assert tags["tr"] < 70
+    assert "38 more classes, of 188" in text_of(page)
+
+
+def test_stages_follow_one_another_and_are_not_joined():
+    history = [
+        {"stage": "probe", "epoch": 0, "val_top1": 0.5},
+        {"stage": "tune", "epoch": 1, "loss": {"ce": 2}, "val_top1": 0.6},
+        {"stage": "final", "epoch": 1, "loss": {"ce": 1}},
+    ]
+    np.testing.assert_equal(curves.line(history, "val_top1"), [(0, 0.5), (1, np.nan), (1, 0.6)])
+    assert curves.line(history, curves.nested("loss", "ce"))[-1] == (2, 1)
+
+
+def test_refusals_name_the_cause(runs, tmp_path):
+    for arguments, options, message in [
+        ([tmp_path], {}, "not a finished run"),
+        ([[]], {}, "1 to 8 runs"),
+        ([runs], {"figures": "png"}, "pdf or svg"),
+        ([runs], {"split": "train"}, "test or val"),
+        ([runs, tmp_path / "a.pdf"], {}, r"an \.html file or a folder"),
+    ]:
+        with pytest.raises(fieldmark.FieldmarkError, match=message):
+            fieldmark.report(*arguments, **options)
+    with figures.drawing() as figure, pytest.raises(fieldmark.FieldmarkError, match=r"\.pdf or"):
+        figures.save(figure, tmp_path / "a.png")
+    assert not list(tmp_path.iterdir())
