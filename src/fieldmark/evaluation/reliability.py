@@ -1,6 +1,6 @@
 """The reliability diagram's numbers: accuracy against confidence."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,7 +9,8 @@ from fieldmark.evaluation.arrays import Array, labelled_rows
 from fieldmark.evaluation.metrics import ECE_BINS, calibration_error
 
 
-class Reliability(NamedTuple):
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Reliability:
     edges: Tensor  # (bins + 1,); a bin is (low, high]
     count: Tensor  # (bins,)
     confidence: Tensor  # (bins,), NaN where a bin is empty
