@@ -1,0 +1,252 @@
+import asyncio
+import http.client
+import json
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import quote
+
+import pytest
+import uvicorn
+from PIL import Image
+from starlette.responses import Response
+from typer.testing import CliRunner
+
+import fieldmark
+from fieldmark import FieldmarkError
+from fieldmark.app import route
+from fieldmark.app.gate import Gate
+from fieldmark.app.server import address, listen, make_server
+from fieldmark.cli.main import app
+
+NAMES = {"blue": "<img src=x onerror=alert(1)>", "green": "${x_1} {{y}}", "red": "Grünfink 鳥"}
+
+
+@pytest.fixture(scope="module")
+def served(trained, tmp_path_factory):
+    """A server whose environment asks for all that it must not do. No name can be looked up."""
+    plain = fieldmark.load(trained)
+    model = fieldmark.Model(replace(plain._contents, classes=tuple(NAMES.values())), plain._device)
+    uploads, private = tmp_path_factory.mktemp("uploads"), tmp_path_factory.mktemp("private")
+    (private / "secret.txt").write_text("a secret")
+    outbound, look_up = [], socket.getaddrinfo
+
+    def only_loopback(host, *rest, **options):
+        if host != "127.0.0.1":
+            outbound.append(host)
+            raise socket.gaierror(host)
+        return look_up(host, *rest, **options)
+
+    with pytest.MonkeyPatch.context() as patch, listen("127.0.0.1", 0) as listener:
+        patch.setattr(socket, "getaddrinfo", only_loopback)
+        patch.setattr(
+            route, "TemporaryDirectory", lambda **_: tempfile.TemporaryDirectory(dir=uploads)
+        )
+        patch.setenv("GRADIO_ALLOWED_PATHS", str(private))
+        for switch in ("ANALYTICS_ENABLED", "SHARE", "SSR_MODE", "MCP_SERVER"):
+            patch.setenv(f"GRADIO_{switch}", "True")
+        server = make_server(model, listener, max_upload_mb=0.5)
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        yield SimpleNamespace(
+            url=address(listener),
+            port=listener.getsockname()[1],
+            model=model,
+            uploads=uploads,
+            secret=private / "secret.txt",
+        )
+        server.should_exit = True
+        thread.join()
+    assert outbound == []
+
+
+def ask(served, body=None, path="/predict", method="POST", **headers):
+    with closing(http.client.HTTPConnection("127.0.0.1", served.port, timeout=60)) as connection:
+        connection.request(method, path, body, {k.replace("_", "-"): v for k, v in headers.items()})
+        response = connection.getresponse()
+        return response.status, json.loads(response.read())
+
+
+def test_sixteen_clients_at_once_each_get_their_own_answer(served, photos):
+    paths = sorted(photos.glob("train/*/*"))[:16]
+    expected = [served.model.predict(path)[0] for path in paths]
+    assert len({each.confidence for each in expected}) == 16
+    start = threading.Barrier(16)
+
+    def client(number):
+        start.wait()
+        evidence = "true" if number % 2 else "false"
+        return ask(served, paths[number].read_bytes(), f"/predict?evidence={evidence}")
+
+    with ThreadPoolExecutor(16) as pool:
+        for number, (status, answer) in enumerate(pool.map(client, range(16))):
+            assert (status, answer["label"]) == (200, NAMES[paths[number].parent.name])
+            assert answer["confidence"] == pytest.approx(expected[number].confidence, abs=1e-7)
+            assert set(answer) - set(expected[number].to_dict()) == (
+                {"photo", "evidence"} if number % 2 else set()
+            )
+    assert list(served.uploads.iterdir()) == []
+
+
+@pytest.mark.filterwarnings("ignore:Image size")
+def test_bad_uploads_get_a_clear_error_and_the_server_goes_on(served, photos, tmp_path):
+    good = (photos / "test/red/0.png").read_bytes()
+    Image.new("1", (12_000, 11_000)).save(tmp_path / "vast.png")
+    for request, status, message in [
+        ({"body": b""}, 400, "is empty"),
+        ({"body": b"not a photo"}, 400, "not a photo in a known format"),
+        ({"body": good[:900]}, 400, "cut short"),
+        ({"body": (tmp_path / "vast.png").read_bytes()}, 400, "120 million pixels"),
+        ({"body": bytes(500_001)}, 413, "larger than 0.5 MB"),
+        ({"body": bytes(20_000_000), "connection": "close"}, 413, "larger than 0.5 MB"),
+        ({"body": iter([bytes(100_000)] * 6)}, 413, "larger than 0.5 MB"),  # of no stated length
+        ({"body": good, "content_type": "multipart/form-data"}, 415, "--data-binary"),
+        ({"body": good, "path": "/predict?top=0"}, 400, "top=N"),
+        ({"body": good, "path": "/predict?tpo=1"}, 400, "top=N"),
+    ]:
+        found, answer = ask(served, **request)
+        assert found == status
+        assert message in answer["error"]
+        assert str(served.uploads) not in answer["error"]
+    assert len(ask(served, good, "/predict?top=2")[1]["top"]) == 2
+    assert list(served.uploads.iterdir()) == []
+
+
+def test_a_stalled_upload_holds_its_place_only_for_a_while(served, photos, monkeypatch):
+    good = (photos / "test/red/0.png").read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr(route, "UPLOAD_SECONDS", 0.05)
+        assert ask(served, b"half", content_length="8")[0] == 408
+    monkeypatch.setattr(route, "MOST_WAITING", 1)
+    with closing(http.client.HTTPConnection("127.0.0.1", served.port, timeout=60)) as stalled:
+        stalled.request("POST", "/predict", good[:9], {"Content-Length": len(good)})
+        while not any(served.uploads.iterdir()):
+            time.sleep(0.01)
+        assert ask(served, good)[0] == 503
+        stalled.send(good[9:])
+        assert stalled.getresponse().status == 200
+    assert ask(served, good)[0] == 200
+
+
+def test_no_route_reads_a_file_or_fetches_an_address(served, photos):
+    with socket.create_server(("127.0.0.1", 0)) as mock:
+        for target in (str(served.secret), str(photos / "test/red/0.png"), address(mock)):
+            climb = "../" * 20 + target
+            for path in ("gradio_api/file=", "gradio_api/proxy=", "static/", "assets/", ""):
+                for tail in (target, climb, quote(climb, safe="")):
+                    assert ask(served, path=f"/{path}{tail}", method="GET")[0] == 404
+            assert ask(served, target.encode())[0] == 400
+        mock.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            mock.accept()
+    for path in ("upload", "queue/join", "component_server", "process_recording", "vibe-code"):
+        status, answer = ask(served, b"{}", f"/gradio_api/{path}")
+        assert (status, answer["error"]) == (404, "There is only the page at / and POST /predict.")
+
+
+def test_other_sites_cannot_use_it_through_a_browser(served, photos):
+    good = (photos / "test/red/0.png").read_bytes()
+    assert ask(served, good, origin="http://elsewhere.invalid")[0] == 403
+    assert ask(served, good, host="elsewhere.invalid")[0] == 403
+    for host in ("localhost:9", "[::1]:9"):
+        assert ask(served, good, host=host, origin=f"http://{host}")[0] == 200
+
+
+def test_a_server_opened_to_others_answers_to_any_name():
+    sent = []
+
+    async def send(message):
+        sent.append(message)
+
+    scope = {"type": "http", "method": "GET", "path": "/", "headers": [(b"host", b"lab.invalid")]}
+    asyncio.run(Gate(Response(), local_only=False)(scope, None, send))
+    assert sent[0]["status"] == 200
+
+
+def test_the_page_labels_photos_and_asks_no_other_site(served, photos, tmp_path, browser):
+    (tmp_path / "broken.jpg").write_text("not a photo")
+    (tmp_path / "huge.jpg").write_bytes(bytes(5_000_000))
+    page, requests, errors = browser.new_page(), [], []
+    page.set_default_timeout(90_000)
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("console", lambda line: line.type == "error" and errors.append(line.text))
+    page.goto(served.url)
+    good = sorted(photos.glob("test/*/0.png"))
+    page.set_input_files("input[type=file]", good)
+    page.locator("article h2").nth(2).wait_for()
+    assert page.locator("article h2").all_inner_texts() == list(NAMES.values())
+    page.wait_for_function(
+        "[...document.querySelectorAll('article img')].filter(i => i.naturalWidth).length == 6"
+    )
+    assert errors == []
+
+    page.set_input_files("input[type=file]", sorted(tmp_path.glob("*.jpg")))
+    page.locator(".failure").nth(1).wait_for()
+    broken, huge = page.locator(".failure").all_inner_texts()
+    assert "not a photo" in broken
+    assert "larger than 0.5 MB" in huge
+
+    answer = served.model.predict(good[0])[0].to_dict()
+    for change, doubts in [
+        ({"unknown": False, "candidates": ["a"]}, []),
+        ({"unknown": False, "candidates": ["a", "b"]}, ["Not sure: it could be a, b."]),
+        ({"unknown": False, "candidates": []}, ["Not sure: no class is likely enough."]),
+        ({"unknown": True}, ["Not sure: this may be none of the classes."]),
+    ]:
+        reply = answer | change | {"label": json.dumps(change)}
+        page.route("**/predict?*", lambda call, _, reply=reply: call.fulfill(json=reply))
+        page.set_input_files("input[type=file]", good[0])
+        card = page.locator("article", has=page.get_by_text(reply["label"]))
+        card.wait_for()
+        assert card.locator(".doubt").all_inner_texts() == doubts
+
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert [url for url in requests if not url.startswith((served.url, "data:", "blob:"))] == []
+
+
+def test_the_documented_client_runs(served, photos, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", page)
+    Image.open(photos / "test/red/0.png").save(tmp_path / "new.jpg")
+    command = [
+        sys.executable,
+        "-X",
+        "utf8",
+        "-c",
+        code.replace("http://127.0.0.1:7860", served.url),
+    ]
+    assert subprocess.check_output(command, cwd=tmp_path).decode().startswith(NAMES["red"])
+
+
+def test_the_command_listens_on_loopback_until_ctrl_c(trained, monkeypatch):
+    hosts = []
+
+    def interrupted(self, sockets):
+        hosts.append(sockets[0].getsockname()[0])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(uvicorn.Server, "run", interrupted)
+    result = CliRunner().invoke(app, ["serve", str(trained.folder), "--port", "0"])
+    assert (result.exit_code, hosts) == (0, ["127.0.0.1"])
+    assert "http://127.0.0.1:" in result.stderr
+
+
+def test_bad_settings_are_refused(served, trained):
+    for settings, message in [
+        ({"port": served.port}, "Choose another --port"),
+        ({"port": 70_000}, "0 to 65535"),
+        ({"max_upload_mb": 0}, "above 0"),
+    ]:
+        with pytest.raises(FieldmarkError, match=message):
+            fieldmark.serve(trained, **settings)
