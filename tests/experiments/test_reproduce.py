@@ -147,8 +147,8 @@ def test_published_figures_agree_with_those_derived_from_them():
 
     for *four, mean in rows("concept-tuning-5"):
         assert fmean(four) == pytest.approx(mean, abs=0.025)  # one is printed 0.0225 off
-    for own, shifted, drop in rows("protoreg-2"):
-        assert 100 * (own - shifted) / own == pytest.approx(drop, abs=1.1)
+    odd = [row for row in rows("protoreg-2") if abs(100 * (1 - row[1] / row[0]) - row[2]) > 1.1]
+    assert odd == [[76.3, 65.2, 13]]  # so in the paper, and the plan says so
     for shares in rows("protoreg-13"):
         assert sum(shares) == pytest.approx(100, abs=0.02)
 

@@ -1,5 +1,8 @@
 """The papers' protocols, as named recipes."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from fieldmark.training.recipe import Recipe
 
 _BOTH = {
@@ -38,11 +41,15 @@ _COSINE = {"epochs": 20, "schedule": "cosine", "lr": 1e-2}
 _CIFAR = {"batch_size": 128, "steps_per_epoch": 200}
 
 _PROBE = {"probe_solver": "epochs"}
-_PROBES = {"probe": _PROBE, "lp-ft": _PROBE, "protoreg-lp": {**_PROBE, "probe_patience": 1}}
+_PROBES: dict[str, Mapping[str, Any]] = {
+    "probe": _PROBE,
+    "lp-ft": _PROBE,
+    "protoreg-lp": {**_PROBE, "probe_patience": 1},
+}
 # A method's own defaults suit short runs; these are the published ones.
 _QUEUES = {"queue_init": "random"}
 _CONTRASTS = {**_QUEUES, "contrast_ramp": 0}
-_METHODS = _PROBES | {
+_METHODS: dict[str, Mapping[str, Any]] = _PROBES | {
     "bi-tuning": _QUEUES,
     "concept-tuning-rare": _CONTRASTS,
     "concept-tuning": _CONTRASTS,

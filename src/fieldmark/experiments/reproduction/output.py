@@ -32,7 +32,7 @@ class Outcomes:
         measure = MEASURES[entry.measure]
         printed = entry.published.partition(" ±")[0]
         unit = 100 if measure.is_percent else 1
-        figure = {
+        figure: dict[str, Any] = {
             "row": entry.row,
             "column": entry.column,
             "measure": entry.measure,
