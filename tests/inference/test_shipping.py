@@ -45,11 +45,17 @@ def command(*arguments):
 
 @pytest.fixture(scope="module")
 def shipped(photos, tiny, tmp_path_factory):
-    """A ViT's model file, calibrated on enough photos for both thresholds."""
+    """A ViT that also pools its patches, calibrated on enough photos for both thresholds."""
     folder = tmp_path_factory.mktemp("shipped")
-    run = fieldmark.train(photos, folder / "run", method="probe", report=False, **tiny["vit"])
+    run = fieldmark.train(photos, folder / "run", method="probe", **tiny["vit"])
     model = fieldmark.load(run, device="cpu")
-    logits, features, labels = labelled_outputs(model, photos, read_dataset(photos).samples)
+    net = model._contents.net
+    net.backbone = net.backbone.with_patches()
+    net.head = torch.nn.Linear(net.backbone.dim, 3).requires_grad_(False)
+    _, features, labels = labelled_outputs(model, photos, read_dataset(photos).samples)
+    weight, bias = fit_logistic(features, labels, 3, 1e-2)
+    net.head.load_state_dict({"weight": weight, "bias": bias})
+    logits = net.head(features)
     contents = replace(
         model._contents,
         calibration=calibrate(logits, labels, left_out_familiarity(features, logits, labels)),
@@ -308,9 +314,8 @@ def test_timm_loads_the_backbone_as_the_docs_show(kind, shipped, trained, tmp_pa
     exec(TIMM_EXAMPLE, names)
     photo = Image.fromarray(np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8))
     features = normalize(names["backbone"](names["transform"](photo)[None])).detach()
-    np.testing.assert_allclose(
-        features, fieldmark.load(model, device="cpu").embed(photo), atol=1e-4
-    )
+    ours = torch.from_numpy(fieldmark.load(model, device="cpu").embed(photo))
+    np.testing.assert_allclose(features, normalize(ours[:, : features.shape[1]]), atol=1e-4)
     assert timm.create_model("local-dir:moths-backbone", pretrained=True, num_classes=7)
 
 

@@ -78,5 +78,5 @@ def _verify(folder: Path, contents: Contents) -> None:
             loaded = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     except (RuntimeError, LookupError) as error:  # its layers differ
         raise refusal from error
-    if largest_gap(normalize(backbone(images)), normalize(loaded(images))) > TOLERANCE:
+    if largest_gap(normalize(backbone.model(images)), normalize(loaded(images))) > TOLERANCE:
         raise refusal
