@@ -62,7 +62,10 @@ def find_method(method: str | type[Method]) -> tuple[str, type[Method]]:
         name = f"{Path(source).resolve()}:{attribute}" if source.endswith(".py") else method
         kind = _load(name)
     else:
-        name, locations = method.strip().lower().replace("_", "-"), _locations()
+        name = options.plain_name(method)
+        locations = (
+            _built_in() if name in BUILT_IN else _locations()
+        )  # entry points are slow to list
         if name not in locations:
             raise FieldmarkError(
                 f"Unknown method '{method}'.{suggest(name, locations)} `fieldmark methods` lists "
@@ -76,13 +79,17 @@ def find_method(method: str | type[Method]) -> tuple[str, type[Method]]:
     return name, kind
 
 
-def _locations() -> dict[str, str]:
-    locations = {
+def _built_in() -> dict[str, str]:
+    return {
         name: f"fieldmark.algorithms.{name.replace('-', '_')}:{class_name}"
         for name, class_name in BUILT_IN.items()
     }
+
+
+def _locations() -> dict[str, str]:
+    locations = _built_in()
     for entry in entry_points(group=ENTRY_POINT_GROUP):
-        locations.setdefault(entry.name.lower().replace("_", "-"), entry.value)
+        locations.setdefault(options.plain_name(entry.name), entry.value)
     return locations
 
 

@@ -91,7 +91,7 @@ def _outdated(stored: Mapping[str, Any], typed: Mapping[str, Any]) -> set[str]:
 def _plain(value: Any) -> str:
     """For comparing choices. A method of the user's own goes by its class's name."""
     name = value.__qualname__ if isinstance(value, type) else str(value).rpartition(":")[2]
-    return name.strip().lower().replace("_", "-")
+    return options.plain_name(name)
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

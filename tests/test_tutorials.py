@@ -1,0 +1,69 @@
+"""The tutorials and the README, run as written, with a tiny backbone in place of the real ones."""
+
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import fieldmark
+from fieldmark.cli.main import app
+from tests.photo_sets import write_set
+
+ROOT = Path(__file__).parents[1]
+
+
+def follow(page, tiny, monkeypatch):
+    """Run each block in the working folder; return the commands that fieldmark ran."""
+    small = {key: tiny["cnn"][key] for key in ("backbone", "architecture", "size")}
+    sets = [f"--set={key}={value}" for key, value in (small | {"epochs": 1}).items()]
+    extra = dict.fromkeys(("train", "demo", "compare"), sets)
+    extra["check"] = [f"--{key}={value}" for key, value in small.items()]
+    train, ran = fieldmark.train, []
+    monkeypatch.setattr(fieldmark, "train", lambda *a, **given: train(*a, **small | given), False)
+    monkeypatch.setattr(fieldmark, "serve", lambda model, **_: fieldmark.load(model), False)
+    for name, kind, code in re.findall(
+        r"(?s)(?:`(\S+)`:\n\n)?```(\w+)\n(.*?)```", page.read_text()
+    ):
+        if name:
+            Path(name).write_text(code)
+        elif kind == "python":
+            exec(code, {})
+        else:
+            for line in code.replace("\\\n", " ").splitlines():
+                program, *words = shlex.split(line, comments=True)
+                if program == "fieldmark":
+                    given = [*words, *extra.get(words[0], ())]
+                    result = CliRunner().invoke(app, given, catch_exceptions=False)
+                    assert result.exit_code == 0, (line, result.output)
+                    ran.append(words[0])
+                elif program in ("mkdir", "cp"):
+                    subprocess.run([program, *words], check=True)
+    return ran
+
+
+@pytest.mark.parametrize(
+    ("page", "files"),
+    [
+        ("practitioner", "check.html run/report.html labels.csv why.html birds.onnx"),
+        ("researcher", "figures/report.html study/table.tex study/plot.pdf"),
+    ],
+)
+def test_a_tutorial_runs_as_written(page, files, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    follow(ROOT / f"docs/tutorials/{page}.md", tiny, monkeypatch)
+    assert [name for name in files.split() if not Path(name).exists()] == []
+
+
+def test_the_readme_runs_as_written(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    photos = write_set(Path("photos"))
+    Path("new.jpg").write_bytes((photos / "test/red/0.png").read_bytes())
+    assert {"train", "predict"} <= set(follow(ROOT / "README.md", tiny, monkeypatch))
+
+
+def test_the_reference_names_the_whole_public_api():
+    text = (ROOT / "docs/api.md").read_text()
+    assert [name for name in fieldmark.__all__ if not re.search(rf"`{name}[`(]", text)] == []
