@@ -1,6 +1,6 @@
 """The tables, plots and page of a comparison or a search, from its plain data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fieldmark import progress
@@ -127,7 +127,7 @@ def _p(p: float | None) -> str:
     return "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
-def _raw(records: list[Mapping[str, Any]]) -> Table:
+def _raw(records: Sequence[Mapping[str, Any]]) -> Table:
     """Every field in a column of its own, as a fraction where it is a score."""
     flat = [_flattened(record) for record in records]
     header = list(dict.fromkeys(key for record in flat for key in record))
@@ -135,7 +135,7 @@ def _raw(records: list[Mapping[str, Any]]) -> Table:
 
 
 def _flattened(record: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in record.items():
         if isinstance(value, Mapping):
             flat |= _flattened(value, f"{prefix}{key}.")

@@ -31,7 +31,7 @@ def scores(rows: Rows, metric: str) -> "Figure":
 
     with drawing(_WIDTH, 3 + 0.14 * len(arms)) as figure:
         axes = figure.subplots()
-        lines = {}
+        lines: dict[str, Any] = {}
         for number, arm in enumerate(arms):
             aside = 0.3 * ((number + 0.5) / len(arms) - 0.5)  # so that the bars stay apart
             if own := [row for row in scored if row["arm"] == arm]:
