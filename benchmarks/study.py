@@ -44,6 +44,7 @@ METHODS = (
 )
 AT_FULL_RATE = METHODS[:3]
 ABLATION = {
+    "neither": {"aggr_weight": 0, "sep_weight": 0},  # plain tuning, at ProtoReg's rates
     "refined both": {},
     "refined aggr": {"sep_weight": 0},
     "refined sep": {"aggr_weight": 0},
@@ -74,6 +75,11 @@ class Claim:
     lower: Sequence[tuple[str, str]]
     sets: Sequence[str] = SETS
     measure: Callable[[Result], Any] = top1
+
+    @property
+    def is_seeds_only(self) -> bool:
+        """With one figure a run, the test cannot count the luck of the test photos."""
+        return self.measure is not top1
 
 
 def claim(text: str, higher: str, lower: str, amount: str = "15%", **more: Any) -> Claim:
@@ -106,7 +112,7 @@ CLAIMS = {
             [("protoreg-lp", "15%"), ("ce", "100%")],
             [("ce", "15%"), ("protoreg-lp", "100%")],
         ),
-        ablated("Aggregation alone beats ce", "refined aggr", "ce"),
+        ablated("Aggregation alone beats both weights at 0", "refined aggr", "neither"),
         ablated("Separation adds to aggregation", "refined both", "refined aggr"),
         ablated("Refined prototypes beat fixed ones", "refined both", "fixed both"),
         drops_less("protoreg"),
@@ -151,6 +157,7 @@ def verdicts(results: Sequence[Result]) -> list[dict[str, Any]]:
             found = "holds" if estimate.mean > 0 else "does not hold"
             row |= {"difference": estimate.mean, "margin": estimate.margin(), "p": p}
             row["verdict"] = found if p < ALPHA else "within noise"
+            row["verdict"] += " (seeds only)" * each.is_seeds_only
         rows.append(row)
     return rows
 
@@ -226,6 +233,7 @@ def main() -> None:
         for row in claims
     ]
     print(Table(("Paper", "Claim", "Verdict", "Points in its favour", "p"), lines).markdown())
+    print("Seeds only: the margin and p leave out the luck of the test photos.")
 
 
 if __name__ == "__main__":

@@ -115,6 +115,7 @@ def test_a_cell_is_known_by_its_photos_and_settings(study, data, tiny, tmp_path)
     changed = shutil.copytree(data, tmp_path / "data")
     shutil.copy(data / "test/a/0.png", changed / "test/b/0.png")
     assert [finished(data), finished(data, lr=0.5), finished(changed)] == [1, 0, 0]
+    assert [finished(data, precision="bf16"), finished(data, compile="off")] == [0, 1]
 
 
 def test_a_failed_cell_stops_no_other_and_is_tried_again(
@@ -209,6 +210,9 @@ def test_a_dry_run_counts_and_times_but_writes_nothing(study, data, tiny, tmp_pa
         ({"methods": "ce,CE"}, "ce twice"),
         ({"methods": " "}, "Give --methods"),
         ({"methods": "ce,probe rate=0.5"}, "same photos"),
+        ({"methods": "ce,probe val_fraction=0.5"}, "own val_fraction"),
+        ({"methods": "ce,probe label_column=genus"}, "own label_column"),
+        ({"ce.image_column": "crop"}, "own image_column"),
         ({"aggr_wieght": 1}, "Unknown option"),
         ({"rates": "15"}, "at most 1"),
         ({"rates": "0.5,50%"}, "twice"),
@@ -224,6 +228,19 @@ def test_bad_input_is_refused_before_any_work(changes, words, data, tiny, tmp_pa
     with pytest.raises(FieldmarkError, match=words):
         fieldmark.compare(data, tmp_path / "out", **{"methods": "ce", **tiny["cnn"], **changes})
     assert not (tmp_path / "out").exists()
+
+
+def test_another_test_set_is_checked_against_the_classes(data, tiny, tmp_path):
+    other = write_close_set(tmp_path / "other", [("train", 1), ("test", 1)])
+    cells = grid([Arm("ce", {"method": "ce"})], [Benchmark("d", data, tiny["cnn"], {"o": other})])
+    assert Study(cells, tmp_path / "out").planner.notes == []
+    (other / "test/a").rename(other / "test/x")
+    (note,) = Study(cells, tmp_path / "out").planner.notes
+    assert "not trained on: x." in note
+    for old, new in ("by", "cz"):
+        (other / "test" / old).rename(other / "test" / new)
+    with pytest.raises(FieldmarkError, match="No class of"):
+        Study(cells, tmp_path / "out")
 
 
 def test_a_folder_of_other_work_or_in_use_is_refused(study, data, tiny, tmp_path):

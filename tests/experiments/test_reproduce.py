@@ -21,8 +21,10 @@ from fieldmark.experiments.reproduction.inputs import Inputs
 from fieldmark.experiments.reproduction.output import Outcomes, table_of
 from fieldmark.experiments.reproduction.plan import load_plan, plan_names, read_toml
 from fieldmark.experiments.reproduction.trainings import Trainings
+from fieldmark.experiments.study import Study
 from fieldmark.models.names import canonical_architecture
 from tests import benchmark_sets as sets
+from tests.study_sets import write_close_set
 
 pytestmark = pytest.mark.xdist_group("reproduce")
 
@@ -240,6 +242,43 @@ def test_trials_search_the_methods_options_but_not_the_rates(reproduced, study):
     assert (identity["lr"], identity["options.sep_weight"]) == (1e-3, 0)
     assert "2 trials" in " ".join(report["departures"])
     assert any((study / "trials").iterdir())
+    ((name, chosen),) = figure["chosen"].items()
+    weight = identity["options.aggr_weight"]
+    assert chosen.get("aggr_weight", 10) == weight
+    shown = f"aggr_weight={weight:g}" if chosen else "the defaults"
+    assert f"Chosen for {name}: {shown}." in table_of(report).notes
+
+
+def test_a_search_cannot_switch_off_a_term_of_the_ablation(root, tmp_path):
+    def searched(name):
+        jobs = Study([*cells_of(name, root, trials=2).values()], tmp_path).jobs
+        spaces = [job.search.space.choices for job in jobs if job.search]
+        return {value for space in spaces for values in space.values() for value in values}
+
+    assert searched("protoreg-4") == searched("protoreg-5") - {0} != searched("protoreg-5")
+
+
+def test_cars_needs_a_subfolder_beside_other_sets(tmp_path):
+    loose = sets.cars(tmp_path)
+    sets.cub(loose)
+    plan = load_plan("protoreg-1").narrowed(["cars"])
+    with pytest.raises(FieldmarkError, match=r"Stanford Cars lie directly in .* subfolder"):
+        Inputs(plan, loose, needs_weights=False)
+
+
+def test_a_users_own_table_is_not_replaced(root, small, tmp_path):
+    (tmp_path / "protoreg-table-4.tex").write_text("mine")
+    with pytest.raises(FieldmarkError, match=r"could replace its protoreg-table-4\.tex"):
+        fieldmark.reproduce("protoreg-4", root, tmp_path, only="ce", **small)
+    assert (tmp_path / "protoreg-table-4.tex").read_text() == "mine"
+
+
+def test_a_test_split_that_had_to_be_made_is_a_departure(small, tmp_path):
+    write_close_set(tmp_path / "data" / "aircraft", [("", 10)])
+    report = fieldmark.reproduce(
+        "protoreg-4", tmp_path / "data", tmp_path / "o", only="ce", **small
+    )
+    assert sum("aircraft has no test split" in text for text in report["departures"]) == 1
 
 
 def test_what_is_absent_is_named_at_once_with_its_source(tmp_path):

@@ -104,3 +104,13 @@ def test_a_trial_below_the_median_stops_after_a_third_of_its_epochs(data, tiny, 
     assert (pruned.state, len(pruned.curve)) == ("pruned", 2)
     wild = replace(trial, values={"lr": 1e30})
     assert run_trial(wild, given, [], 6, tmp_path / "work").state == "diverged"
+
+
+@pytest.mark.parametrize("method", ["ce", "protoreg"])
+def test_the_opening_trials_span_the_rates_alike_for_all_methods(method, tiny, tmp_path):
+    search = Search("s", {"data": "d", "method": method, **tiny["cnn"]}, 5, 5, Store(tmp_path))
+    trials = list(iter(search.ask, None))
+    for rate in ("lr", "head_lr"):
+        usual = getattr(search.resolved.settings, rate)
+        factors = [trial.values.get(rate, usual) / usual for trial in trials]
+        assert factors == pytest.approx([1, 1 / 3, 3, 1 / 10, 10], rel=0.05)

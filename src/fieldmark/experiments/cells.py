@@ -13,6 +13,8 @@ from fieldmark.training.request import Request, Resolved, merge
 MOST_CELLS = 10_000
 MOST_TRIALS = 1_000
 
+_CHOOSE_PHOTOS = ("seed", "shots", "rate", "val_fraction", "image_column", "label_column")
+
 
 @dataclass(frozen=True)
 class Arm:
@@ -41,6 +43,7 @@ class Cell:
     settings: Mapping[str, Any]  # `train`'s keywords
     tests: Mapping[str, Path] = field(default_factory=dict)
     trials: int = 0
+    nonzero: tuple[str, ...] = ()  # options that its search may not switch off
 
     def __str__(self) -> str:
         return f"{self.arm} on {self.dataset} ({self.amount}), seed {self.seed}"
@@ -103,10 +106,10 @@ def grid(
         shared = _layered(settings or {}, benchmark.settings, amount)
         place = {"data": benchmark.path, "seed": seed}
         given = merge(config, _layered(shared, arm.settings, place))
-        if any(_layered(arm.settings).get(key) is not None for key in ("seed", "shots", "rate")):
+        if own := [key for key in _layered(arm.settings) if key in _CHOOSE_PHOTOS]:
             raise FieldmarkError(
-                f"{arm.name} sets its own seed, shots or rate, but all methods must train on the "
-                "same photos. Give those for the whole study."
+                f"{arm.name} sets its own {own[0]}, but all methods must train on the same photos "
+                "and labels. Give that for the whole study."
             )
         resolved = resolve(given).settings
         cells.append(

@@ -7,11 +7,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from fieldmark import progress
 from fieldmark.algorithms.auto import Auto
 from fieldmark.algorithms.registry import BUILT_IN
 from fieldmark.data.layouts import read_dataset
 from fieldmark.engine.worker import Hardware
-from fieldmark.errors import FieldmarkError, require
+from fieldmark.errors import FieldmarkError, require, some
 from fieldmark.experiments.cells import Cell, Result, bare, resolve
 from fieldmark.experiments.search import PARALLEL, Search, space_of
 from fieldmark.experiments.sources import Source, digest, write_table
@@ -22,7 +23,7 @@ from fieldmark.training.photos import digest_of_file
 from fieldmark.training.request import Resolved
 
 _COLUMNS = ("image_column", "label_column")
-_NO_BEARING = {"data", "report", "score_test", "tensorboard", *names(Hardware)}
+_NO_BEARING = {"data", "report", "score_test", "tensorboard", *names(Hardware)} - {"precision"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,14 +85,16 @@ class Planner:
         self._searches: dict[object, Search] = {}
         self._first_seeds: dict[object, int] = {}
         self._digest_of_file = cache(digest_of_file)
-        self._digest_of_test = cache(self._read_test)
+        self._test = cache(self._read_test)
+        self._test_notes: dict[str, None] = {}
 
     def jobs(self, cells: Sequence[Cell]) -> list[Job]:
         return [self._job(cell) for cell in cells]
 
     @property
     def notes(self) -> list[str]:
-        return [source.note for source in self._sources.values() if source.note]
+        of_sources = (source.note for source in self._sources.values() if source.note)
+        return list(dict.fromkeys([*of_sources, *self._test_notes]))
 
     def write_tables(self) -> None:
         for name, source in self._tables.items():
@@ -112,7 +115,7 @@ class Planner:
         source = self._sources[reading]
         has_val = bool(source.splits(settings).val)
         given = self._portable(cell.settings, resolved, source)
-        tests = {name: self._digest_of_test(path) for name, path in cell.tests.items()}
+        tests = {name: self._checked_test(path, source) for name, path in cell.tests.items()}
         training = self._identity(given, source)
 
         search = None
@@ -170,17 +173,42 @@ class Planner:
         seed = self._first_seeds.setdefault((cell.arm, cell.dataset, cell.amount), cell.seed)
         given = {**given, "seed": seed}
         method = resolve(given).settings.method.rpartition(":")[2]
-        identity = [self._identity(given, source), asdict(space_of(given)), self.parallel]
+        space = space_of(given, cell.nonzero)
+        identity = [self._identity(given, source), asdict(space), self.parallel]
         name = filed_as(f"{method} {cell.amount}", identity)
         if name not in self._searches:
-            self._searches[name] = Search(name, given, cell.trials, self.parallel, self.store)
+            self._searches[name] = Search(
+                name, given, cell.trials, self.parallel, self.store, cell.nonzero
+            )
         return self._searches[name]
 
-    def _read_test(self, path: Path) -> str:
+    def _checked_test(self, path: Path, source: Source) -> str:
+        """Its digest, once its classes have been set against those that are trained."""
+        fingerprint, classes = self._test(path)
+        strangers = sorted(classes - source.classes)
+        if len(strangers) == len(classes):
+            raise FieldmarkError(
+                f"No class of {path} ({some(strangers)}) is one of those trained on "
+                f"({some(sorted(source.classes))}). Classes match by name: rename the labels."
+            )
+        if strangers:
+            note = (
+                f"{path.name} has classes that are not trained on: {some(strangers)}. Their photos "
+                "count as wrong, which adds to the drop."
+            )
+            if note not in self._test_notes:
+                self._test_notes[note] = None
+                progress.say(f"Note: {note}")
+        return fingerprint
+
+    def _read_test(self, path: Path) -> tuple[str, set[str]]:
+        """Its digest, and the classes of the split that `evaluate` scores."""
         if self.store.path.resolve().is_relative_to(path.resolve()):
             raise FieldmarkError(
                 f"{self.store.path} lies inside the data folder {path}, which fieldmark never "
                 "writes to. Give --out a folder outside it."
             )
         dataset = read_dataset(path)
-        return digest(dataset.root, dataset.samples)
+        splits = ("test", "val", "train")
+        classes = ({s.label for s in dataset.samples if s.split == split} for split in splits)
+        return digest(dataset.root, dataset.samples), next(filter(None, classes), set())

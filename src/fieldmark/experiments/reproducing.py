@@ -11,8 +11,7 @@ from fieldmark.experiments.reproduction.measures import is_shifted
 from fieldmark.experiments.reproduction.output import Outcomes, write_report
 from fieldmark.experiments.reproduction.plan import Plan, load_plan
 from fieldmark.experiments.reproduction.trainings import Trainings
-from fieldmark.experiments.store import Store
-from fieldmark.experiments.study import estimate_study, run_study
+from fieldmark.experiments.study import Study
 from fieldmark.runs.files import user_path
 from fieldmark.training.request import merge
 
@@ -48,7 +47,9 @@ def reproduce(
     with progress.quietly(quiet):
         inputs = Inputs(plan, root, needs_weights="backbone" not in overrides)
         cells = trainings.cells(inputs)
-        departures = [*trainings.departures(), *inputs.departures, *_standing(plan)]
+        study = Study([*cells.values()], folder)
+        departures = [*trainings.departures(), *inputs.departures, *study.planner.notes]
+        departures += _standing(plan)
         report = {
             "plan": plan.name,
             "title": plan.title,
@@ -56,12 +57,12 @@ def reproduce(
             "departures": departures + [_ARITHMETIC] * ("precision" not in overrides),
         }
         if dry_run:
-            return report | {"estimate": estimate_study([*cells.values()], folder)}
+            return report | {"estimate": study.estimate()}
         # The plans on the shifted photos share their trainings, and one scores the models again.
-        results = run_study([*cells.values()], folder, ray=ray, keep_models=is_shifted(plan))
+        results = study.run(ray, keep_models=is_shifted(plan))
         outcomes = Outcomes(cells, results, folder)
         report["figures"] = [outcomes.figure(entry) for entry in plan.entries]
-    write_report(report, Store(folder))
+    write_report(report, study.store)
     return report
 
 

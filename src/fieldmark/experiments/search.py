@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 PARALLEL = 4
 RATE_SPAN = 10  # the rates are searched from a tenth to ten times the recipe's
+OPENING_RATES = (1, 1 / 3, 3, 1 / 10, 10)  # by trial: a few random draws can all land close by
 RANDOM_TRIALS = 5  # seen, before TPE takes over
 PRUNING_TRIALS = 2  # complete, before any is pruned
 PRUNING_WARMUP = 1 / 3  # of the epochs
@@ -57,7 +58,7 @@ class Space:
         return math.inf if self.rates else math.prod(map(len, self.choices.values()))
 
 
-def space_of(given: Mapping[str, Any]) -> Space:
+def space_of(given: Mapping[str, Any], nonzero: Sequence[str] = ()) -> Space:
     """The rates that take effect and the method's own space, less what the user has fixed."""
     resolved = resolve(given)
     method = resolved.method
@@ -70,18 +71,28 @@ def space_of(given: Mapping[str, Any]) -> Space:
         fixed.add("probe_l2")
     return Space(
         tuple(rate for rate in ("lr", "head_lr") if rate not in fixed),
-        {name: list(values) for name, values in method.space.items() if name.lower() not in fixed},
+        {
+            name: [value for value in values if value != 0 or name not in nonzero]
+            for name, values in method.space.items()
+            if name.lower() not in fixed
+        },
     )
 
 
 class Search:
     def __init__(
-        self, name: str, given: Mapping[str, Any], budget: int, parallel: int, store: Store
+        self,
+        name: str,
+        given: Mapping[str, Any],
+        budget: int,
+        parallel: int,
+        store: Store,
+        nonzero: Sequence[str] = (),
     ) -> None:
         self.name = name
         self.given = given
         self.parallel = parallel
-        self.space = space_of(given)
+        self.space = space_of(given, nonzero)
         # The defaults are one more point, unless the space holds them.
         defaults = self._default_point()
         points = self.space.size + (len(defaults) < len(self.space.names))
@@ -168,6 +179,8 @@ class Search:
                 study = optuna.create_study(direction="maximize", sampler=sampler)
                 study.add_trials(history)
                 point = study.ask(distributions).params
+            if number < len(OPENING_RATES):
+                point |= dict.fromkeys(self.space.rates, OPENING_RATES[number])
             if point not in tried:
                 break
         return point

@@ -42,6 +42,10 @@ class Source:
         return self._splits[key]
 
     @cached_property
+    def classes(self) -> set[str]:
+        return {sample.label for sample in self.samples if sample.split == "train"}
+
+    @cached_property
     def training_digest(self) -> str:
         # The table that we write holds full paths, and a photo's path decides its split.
         place = str(self.root) if self.note else ""

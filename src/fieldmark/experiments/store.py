@@ -11,14 +11,16 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fieldmark.errors import FieldmarkError, some
+from fieldmark.experiments.reproduction.plan import plan_names
 from fieldmark.runs.files import check_format, unwritable, write_bytes, write_json
 
 FORMAT = 1
 MARK = "study.json"
 
-# What `compare` and `tune` would replace in a folder that is not theirs.
+# What `compare`, `tune` and `reproduce` would replace in a folder that is not theirs.
 _NAMES = ("cells", "trials", "runs", "work", "failures", "splits", "config.toml", "report.html")
 _PATTERNS = ("table.*", "plot.*", "results.*", "trials.*", "cells.*")
+_PLAN_SUFFIXES = (".md", ".tex", ".csv", ".json")
 
 
 class Store:
@@ -27,7 +29,8 @@ class Store:
         if self.path.exists() and not self.path.is_dir():
             raise FieldmarkError(f"{path} is a file. Give --out a folder.")
         if self.read(MARK) is None:
-            found = [name for name in _NAMES if (self.path / name).exists()]
+            tables = (plan + suffix for plan in plan_names() for suffix in _PLAN_SUFFIXES)
+            found = [name for name in (*_NAMES, *tables) if (self.path / name).exists()]
             found += [each.name for pattern in _PATTERNS for each in self.path.glob(pattern)]
             if found:
                 raise FieldmarkError(

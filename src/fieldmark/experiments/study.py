@@ -17,9 +17,7 @@ __all__ = [
     "Cell",
     "Result",
     "Study",
-    "estimate_study",
     "grid",
-    "run_study",
 ]
 
 
@@ -46,13 +44,3 @@ class Study:
             progress.say(f"Study: {len(self.jobs):,} cell(s), {schedule.finished:,} finished.")
             schedule.run(ray)
             return [schedule.result(job) for job in self.jobs]
-
-
-def run_study(
-    cells: Sequence[Cell], out: Path, *, ray: str | None = None, keep_models: bool = False
-) -> list[Result]:
-    return Study(cells, out).run(ray, keep_models)
-
-
-def estimate_study(cells: Sequence[Cell], out: Path) -> dict[str, Any]:
-    return Study(cells, out).estimate()

@@ -26,6 +26,8 @@ class Inputs:
         for name in [*plan.data, *[SHIFTED] * is_shifted(plan)]:
             if path := _find(name, root, plan.paper.get("data", {}).get(name, {}).get("list")):
                 self.paths[name] = path
+                if path == root:
+                    _check_alone(name, root)
             else:
                 absent.append(f"{BENCHMARKS[name].title} (from {BENCHMARKS[name].source})")
         known = read_toml("papers")["weights"]
@@ -58,6 +60,17 @@ def _find(name: str, root: Path, training_list: str | None) -> Path | None:
             if found := BENCHMARKS[name].find(folder):
                 return found / (training_list or "")
     return root / name if (root / name).is_dir() else None
+
+
+def _check_alone(name: str, root: Path) -> None:
+    """A set that lies loose in the root cannot be told from its neighbours when it is read."""
+    if others := [
+        each.title for key, each in BENCHMARKS.items() if key != name and each.find(root)
+    ]:
+        raise FieldmarkError(
+            f"The files of {BENCHMARKS[name].title} lie directly in {root}, beside {some(others)}. "
+            f"Move them into a subfolder, such as {root / name}."
+        )
 
 
 def _stand_in(name: str, dataset: Dataset) -> str:

@@ -10,6 +10,7 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.experiments.cells import Cell, Result
 from fieldmark.experiments.reproduction.measures import MEASURES, Finished
 from fieldmark.experiments.reproduction.plan import Entry, Training
+from fieldmark.experiments.schedule import describe_values
 from fieldmark.experiments.statistics import interval
 from fieldmark.experiments.store import Store
 from fieldmark.experiments.tables import Table
@@ -44,6 +45,7 @@ class Outcomes:
             "published": None if printed in ("", "diverged") else round(float(printed) / unit, 6),
             "printed": entry.published,
             "runs": [],
+            "chosen": {},
         }
         if not entry.trainings:
             return figure
@@ -51,6 +53,11 @@ class Outcomes:
         keys = [(each, seed) for seed in self.seeds for each in (*entry.trainings, *others)]
         results = [self.results[key] for key in keys]
         figure["runs"] = list(dict.fromkeys(result.run for result in results if result.run))
+        figure["chosen"] = {
+            f"{result.arm} on {result.dataset} ({result.amount})": result.chosen
+            for result in results
+            if result.trials and not result.error
+        }
         if unfinished := [result for result in results if result.error]:
             worst = min(unfinished, key=lambda result: result.diverged)
             state = "diverged" if worst.diverged else "failed"
@@ -80,7 +87,9 @@ def table_of(report: Mapping[str, Any]) -> Table:
     key += " In brackets: as published." * any(figure["printed"] for figure in figures)
     key += " Shares are in percent." * any(MEASURES[f["measure"]].is_percent for f in figures)
     problems = {f"{f['state'].capitalize()}: {f['problem']}": None for f in figures if f["problem"]}
-    notes = [f"{report['title']}.", key, *problems, *departure_notes(report)]
+    chosen = {name: values for figure in figures for name, values in figure["chosen"].items()}
+    choices = [f"Chosen for {name}: {describe_values(values)}." for name, values in chosen.items()]
+    notes = [f"{report['title']}.", key, *problems, *choices, *departure_notes(report)]
     return Table(["", *columns], body, notes)
 
 

@@ -49,6 +49,7 @@ class Plan:
     title: str
     paper: Mapping[str, Any]  # its section of papers.toml
     departures: tuple[str, ...]
+    nonzero: tuple[str, ...]  # options that a search may not switch off
     entries: tuple[Entry, ...]
 
     @property
@@ -106,6 +107,7 @@ def load_plan(name: str) -> Plan:
         title=f"{paper['title']},{place}: {content['title']}",
         paper=paper,
         departures=tuple(content.get("departures", ())),
+        nonzero=tuple(content.get("nonzero", ())),
         entries=tuple(_entries(content)),
     )
 

@@ -64,6 +64,7 @@ class Trainings:
                 settings={**settings, "seed": seed},
                 tests=tests,
                 trials=self.trials,
+                nonzero=self.plan.nonzero,
             )
             for seed in range(self.seeds)
             for training, settings in given.items()
