@@ -3,6 +3,7 @@ import json
 import re
 import shutil
 from collections import Counter
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -18,10 +19,12 @@ from typer.testing import CliRunner
 import fieldmark
 from fieldmark.cli.main import app
 from fieldmark.evaluation.metrics import score
+from fieldmark.inference.model_file import read_model, write_model
 from fieldmark.reporting import curves, figures, findings, run_page
 from fieldmark.reporting.run_page import write_run_page
 from fieldmark.reporting.saved_run import SavedRun
 from fieldmark.reporting.side_by_side import is_beyond_chance
+from fieldmark.training.auto import climb, steps
 from tests.photo_sets import COLOURS, write_photo
 
 NAMES = ["$x_1$", "<script>alert(1)</script>", "Grünfink 鳥"]
@@ -270,6 +273,60 @@ def test_stages_follow_one_another_and_are_not_joined():
     ]
     np.testing.assert_equal(curves.line(history, "val_top1"), [(0, 0.5), (1, np.nan), (1, 0.6)])
     assert curves.line(history, curves.nested("loss", "ce"))[-1] == (2, 1)
+
+
+def test_a_tuning_that_auto_dropped_is_not_shown_as_the_models(photos, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(steps, "_FOR_TUNED", 1)
+    monkeypatch.setattr(climb, "compare", lambda *_: (False, 0))
+    plan = ["probe", "protoreg-lp blocks=1 epochs=2"]
+    run = fieldmark.train(photos, tmp_path / "run", steps=plan, geometry=True, **tiny["vit"]).folder
+    text = text_of(fieldmark.report(run, split="val"))
+    assert "frozen backbone. The tuning of step-2 was tried and not kept." in text
+    assert "step-2, not kept" in text
+    assert "learnt from them after they were scored" in text
+    assert "run learnt from these photos" in text
+    assert all(
+        cause.startswith("t-SNE needs") for cause in re.findall(r"Left out.*?\. (.{11})", text)
+    )
+    assert text.count("Prototype norm") == 1  # the finished model's, and no drift
+
+    untuned = shutil.copytree(run, tmp_path / "untuned")
+    edit(untuned / "history.json", epochs=[])
+    text = text_of(fieldmark.report([run, untuned], saved_only=True))
+    assert "not kept. Its curves are left out. untuned: The model is a head" in text
+    assert "Loss term" not in text
+
+
+@pytest.mark.parametrize(
+    ("method", "kept"),
+    [("protoreg-lp", ["pre-step-2", "step-2"]), ("concept-tuning", ["step-3"])],
+)
+def test_of_two_tunings_the_models_own_is_told_apart(runs, tmp_path, method, kept):
+    run = shutil.copytree(runs[1], tmp_path / "run")
+    rows = [{"stage": stage, "loss": {"ce": 1}} for stage in ("pre-step-2", "step-2", "step-3")]
+    edit(run / "history.json", epochs=rows)
+    edit(run / "metrics.json", method="auto", kept_epoch=1)
+    plan = ["probe", "protoreg-lp epochs=1", "concept-tuning epochs=1"]
+    (run / "config.toml").write_text(f"[options]\nsteps = {json.dumps(plan)}")
+    write_model(run / "model.safetensors", replace(read_model(runs[1]), method=method))
+    assert [row["stage"] for row in SavedRun(run).kept_history] == kept
+    assert f"stems from {kept[-1]};" in curves.provenance(SavedRun(run))
+
+
+def test_only_an_earlier_report_is_replaced(tmp_path):
+    pair = [guessing(tmp_path / name, [0, 1], [0, 1]) for name in "ab"]
+    own = tmp_path / "report.html"
+    own.write_text("my page")
+    for out in (own, tmp_path):
+        with pytest.raises(fieldmark.FieldmarkError, match="is no report"):
+            fieldmark.report(pair, out, saved_only=True)
+    assert own.read_text() == "my page"
+    for named, expected in [
+        (pair[0], "The model names"),
+        (pair, "tie"),
+        (pair[1], "The model names"),
+    ]:
+        assert expected in text_of(fieldmark.report(named, tmp_path / "new.html", saved_only=True))
 
 
 def test_refusals_name_the_cause(runs, tmp_path):

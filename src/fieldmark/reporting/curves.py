@@ -38,15 +38,29 @@ def nested(group: str, name: str) -> Pick:
     return lambda row: row.get(group, {}).get(name)
 
 
-def has_epochs(run: SavedRun) -> bool:
-    return any("loss" in row for row in run.history)
+def has_epochs(history: Sequence[Row]) -> bool:
+    return any("loss" in row for row in history)
+
+
+def provenance(run: SavedRun) -> str:
+    """What `auto` made its model of, which its curves alone would not tell."""
+    if not run.is_auto:
+        return ""
+    kept = [stage for stage, is_kept in run.tuning_steps.items() if is_kept]
+    dropped = [stage for stage in run.tuning_steps if stage not in kept]
+    text = "The model is a head on the frozen backbone."
+    if kept:
+        text = f"The model stems from {' or '.join(kept)}; its head may have been solved anew."
+    if dropped:
+        text += f" The tuning of {' and '.join(dropped)} was tried and not kept."
+    return text
 
 
 def of_one_run(run: SavedRun) -> Iterator[tuple[str, "Figure"]]:
     """Figures, each with a name for its file."""
-    if not has_epochs(run):
+    if not has_epochs(run.history):
         return
-    history, stages = run.history, _stages(run.history)
+    history, stages = run.history, _stages(run)
     series = {"Validation": line(history, "val_top1"), "Training": line(history, "train_top1")}
     if any(series.values()):
         yield "accuracy", charts.lines("Top-1", series, unit="%", stages=stages, legend=True)
@@ -62,9 +76,11 @@ def of_one_run(run: SavedRun) -> Iterator[tuple[str, "Figure"]]:
 
 
 def of_several_runs(runs: Sequence[SavedRun]) -> Iterator[tuple[str, "Figure"]]:
-    if not any(map(has_epochs, runs)):
+    """Without the steps that were not kept."""
+    rows = [row for run in runs for row in run.kept_history]
+    if not has_epochs(rows):
         return
-    terms = _terms([row for run in runs for row in run.history])
+    terms = _terms(rows)
     panels: list[tuple[str, Pick, str]] = [
         ("Validation top-1", "val_top1", "%"),
         ("Training top-1", "train_top1", "%"),
@@ -73,7 +89,7 @@ def of_several_runs(runs: Sequence[SavedRun]) -> Iterator[tuple[str, "Figure"]]:
         ("Learning rate", "lr", ""),
     ]
     for title, pick, unit in panels:
-        series = {run.name: line(run.history, pick) for run in runs}
+        series = {run.name: line(run.kept_history, pick) for run in runs}
         if any(series.values()):
             yield title, charts.lines(title, series, unit=unit, legend=True)
 
@@ -82,12 +98,17 @@ def _epochs(history: Sequence[Row]) -> Iterator[int]:
     return accumulate(int("loss" in row) for row in history)  # a probe's row is no epoch
 
 
-def _stages(history: Sequence[Row]) -> list[tuple[float, str]]:
+def _stages(run: SavedRun) -> list[tuple[float, str]]:
     starts: dict[str, float] = {}
-    for epoch, row in zip(_epochs(history), history, strict=True):
+    for epoch, row in zip(_epochs(run.history), run.history, strict=True):
         if "loss" in row:
             starts.setdefault(row["stage"], epoch - 0.5)
-    return [(start, stage) for stage, start in starts.items()] if len(starts) > 1 else []
+    if len(starts) == 1 and not any(map(run.is_dropped, starts)):
+        return []
+    return [
+        (start, f"{stage}, not kept" if run.is_dropped(stage) else stage)
+        for stage, start in starts.items()
+    ]
 
 
 def _terms(history: Sequence[Row]) -> list[str]:

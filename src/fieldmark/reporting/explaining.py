@@ -24,7 +24,7 @@ from fieldmark.reporting import concepts
 from fieldmark.reporting.evidence import evidence
 from fieldmark.reporting.explanation import Concepts, Explanation, Neighbour
 from fieldmark.reporting.explanation_page import check_page_path, write_explanations
-from fieldmark.reporting.outputs import split_photos
+from fieldmark.reporting.outputs import photos_by_class
 from fieldmark.runs.config_file import read_config
 from fieldmark.runs.files import user_path
 from fieldmark.runs.folder import CONFIG, MODEL, SPLIT
@@ -76,13 +76,9 @@ class _TrainingPhotos:
 
     def __init__(self, model: Model, folder: Path | None) -> None:
         self.model = model
-        self.paths: dict[str, list[Path]] = {}
+        self.paths = photos_by_class(folder, "train") if folder else {}
         self.encoded: dict[str, dict[Path, Tensor]] = {}
         self.unreadable: list[Path] = []
-        if folder:
-            root, splits = split_photos(folder)
-            for path, label in splits["train"]:
-                self.paths.setdefault(label, []).append(root / path)
 
     def nearest(self, photo: Image.Image, labels: Iterable[str]) -> dict[str, list[Neighbour]]:
         labels = [label for label in labels if label in self.paths]

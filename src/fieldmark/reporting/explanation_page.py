@@ -19,13 +19,7 @@ def check_page_path(path: Path) -> Path:
     """An earlier explanation may be replaced, and no other file."""
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise FieldmarkError(f"The explanation is a web page: give --out FILE.html, not {path}.")
-    if path.exists():
-        with path.open("rb") as file:
-            if f"<title>{_TITLE}".encode() not in file.read(2048):
-                raise FieldmarkError(
-                    f"{path} exists, and is no explanation. Give --out a new name."
-                )
-    return path
+    return pages.check_replaceable(path, "explanation")
 
 
 def write_explanations(path: Path, explanations: Sequence[Explanation], notes: list[str]) -> None:

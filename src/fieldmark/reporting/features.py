@@ -26,10 +26,10 @@ from fieldmark.models.names import is_file_name
 from fieldmark.reporting.outputs import (
     Outputs,
     RunPath,
+    photos_by_class,
     read_outputs,
     run_folder,
     saved_tensor,
-    split_photos,
 )
 from fieldmark.runs.folder import MODEL, Run
 
@@ -55,17 +55,14 @@ def run_geometry(run: RunPath, most: int = 2000, device: str = "auto") -> dict[s
     """`prototype_geometry` of the finished model, from about `most` photos of each split."""
     folder = run_folder(run)
     contents = read_model(folder)
-    root, splits = split_photos(folder)
     picks = sample_rows(len(contents.classes), max(2, most // _FEWEST_A_CLASS)).tolist()
     arrays = []
     for split in ("train", "val"):
-        groups: dict[str, list[Path]] = {contents.classes[pick]: [] for pick in picks}
-        for path, name in splits[split]:
-            if name in groups:
-                groups[name].append(root / path)
+        by_class = photos_by_class(folder, split)
+        groups = [by_class.get(contents.classes[pick], []) for pick in picks]
         chosen = [
             (photos[row], label)
-            for label, photos in enumerate(groups.values())
+            for label, photos in enumerate(groups)
             for row in sample_rows(len(photos), max(1, most // len(groups))).tolist()
         ]
         features = _head_inputs(contents, [path for path, _ in chosen], device)

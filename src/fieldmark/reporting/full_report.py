@@ -50,6 +50,8 @@ def report(
     choose_device(device)
     saved = _read_runs([runs] if isinstance(runs, str | PathLike) else runs, split)
     page = _page_path(out, saved)
+    if page != saved[0].folder / REPORT:  # which is the run's own
+        pages.check_replaceable(page, "report")
     drawn: list[tuple[str, Callable[[], Figure]]] = []
 
     def show(name: str, figure: "Figure") -> Markup:

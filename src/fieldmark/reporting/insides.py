@@ -56,11 +56,15 @@ class _Space:
                 self.outputs.labels.argsort(stable=True)[:ENCODED_PHOTOS]
             )
 
-    @cached_property
     def features(self) -> Tensor:
-        if not self._is_saved and self._device is None:
+        """Saved ones are read anew, so that only one large run's are in memory at a time."""
+        return run_features(self.outputs) if self._is_saved else self._computed
+
+    @cached_property
+    def _computed(self) -> Tensor:
+        if self._device is None:
             raise FieldmarkError("The run saved no features. Leave --saved-only out.")
-        return run_features(self.outputs, self._device or "cpu")
+        return run_features(self.outputs, self._device)
 
 
 def _embedding(spaces: Sequence[_Space], device: str | None) -> Section:
@@ -91,7 +95,7 @@ def _embedding(spaces: Sequence[_Space], device: str | None) -> Section:
                     plot(f"pretrained {backbone}", pretrained_features(shown, device), shown)
                     backbones.add(backbone)
             with section.trying(space.run.name):
-                plot(space.run.name, space.features[rows], shown)
+                plot(space.run.name, space.features()[rows], shown)
     for names, drawn in by_classes.items():
         section.add(Charts(drawn, charts.class_key(names)))
     return section
@@ -111,13 +115,14 @@ def _retrieval(spaces: Sequence[_Space]) -> Section:
     asked = _example_queries(spaces[0], 3 if len(spaces) == 1 else 2)
     for space in spaces:
         with section.trying(space.run.name):
-            scores = retrieval(space.features, space.outputs.labels, KS, QUERIES)
+            features, outputs = space.features(), space.outputs
+            scores = retrieval(features, outputs.labels, KS, QUERIES)
             cells = [f"{scores[f'{measure}@{k}']:.3f}" for measure, k in columns]
-            rows.append([space.run.name, *cells, f"{len(space.features):,}"])
+            rows.append([space.run.name, *cells, f"{len(features):,}"])
             for number, path in enumerate(asked):
-                if path in space.outputs.paths:
+                if path in outputs.paths:
                     title = space.run.name * (len(spaces) > 1)
-                    strips.append((number, title, _found(space, space.outputs.paths.index(path))))
+                    strips.append((number, title, _found(outputs, features, path)))
     if rows:
         header = [f"{measures[measure]}@{k}" for measure, k in columns]
         section.add(Table(["Run", *header, "Photos"], rows))
@@ -131,9 +136,9 @@ def _example_queries(space: _Space, count: int) -> list[str]:
     return [paths[row] for row in sample_rows(len(paths), count).tolist()]
 
 
-def _found(space: _Space, query: int) -> list[Tile]:
-    outputs = space.outputs
-    cosines, rows = neighbours(space.features, [query], STRIP - 1)
+def _found(outputs: Outputs, features: Tensor, path: str) -> list[Tile]:
+    query = outputs.paths.index(path)
+    cosines, rows = neighbours(features, [query], STRIP - 1)
     tiles = [Tile.of(outputs.photo(query), f"Query\n{outputs.names[query]}")]
     for cosine, row in zip(cosines[0].tolist(), rows[0].tolist(), strict=True):
         is_same = outputs.names[row] == outputs.names[query]
@@ -166,13 +171,13 @@ def _geometry(runs: Sequence[SavedRun], device: str | None) -> Section:
     drawn = []
     for key, title in geometry.TITLES.items():
         series = {
-            run.name: curves.line(run.history, curves.nested("geometry", key)) for run in runs
+            run.name: curves.line(run.kept_history, curves.nested("geometry", key)) for run in runs
         }
         if any(series.values()):
             drawn.append(Chart(title, charts.lines(title, series, legend=len(runs) > 1)))
     if drawn:
         section.add(Charts(drawn))
-    elif any(map(curves.has_epochs, runs)):
+    elif any(curves.has_epochs(run.kept_history) for run in runs):
         section.add(Note("To see these drift epoch by epoch, train with --set geometry=true."))
     return section
 

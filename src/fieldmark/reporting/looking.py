@@ -40,6 +40,10 @@ def evidence_section(runs: Sequence[SavedRun], device: str) -> Section:
                 by_method[method].append((f"{TITLES[method]}: {run.name}", tiles))
             if tiles := _stages(model, photos):
                 by_stage.append((f"Grad-CAM stage by stage: {run.name}", tiles))
+            if run.split == "val" and run.learnt_validation:
+                section.add(
+                    Note(f"{run.name} learnt from these photos in the end, so it knows them well.")
+                )
     if by_method:
         plain = [Tile.of(photos.photo(row), name) for row, name in enumerate(photos.names)]
         section.add(Sheet("Evidence", [("", plain), *chain(*by_method.values())]))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,7 +15,7 @@ from torch import Tensor
 from fieldmark.errors import FieldmarkError
 from fieldmark.evaluation.arrays import Array
 from fieldmark.runs.files import check_format, user_path
-from fieldmark.runs.folder import FORMAT, METRICS, MODEL, OUTPUTS, SPLIT, _read
+from fieldmark.runs.folder import FORMAT, METRICS, MODEL, OUTPUTS, SPLIT, RunFolder
 
 RunPath = str | PathLike[str]
 Scored = Literal["val", "test"]
@@ -63,13 +63,25 @@ def run_folder(run: RunPath) -> Path:
     return folder
 
 
+def read_record(folder: Path, name: str) -> dict[str, Any]:
+    return RunFolder(folder, {}, overwrite=False).read(name)
+
+
 def split_photos(folder: Path) -> tuple[Path, dict[str, list[tuple[str, str]]]]:
     """The data's root, and each split's (path, class name) pairs."""
-    record = _read(folder / SPLIT)
+    record = read_record(folder, SPLIT)
     return Path(record["root"]), {
         split: [(photo["path"], photo["label"]) for photo in record[split]]
         for split in ("train", "val", "test")
     }
+
+
+def photos_by_class(folder: Path, split: str) -> dict[str, list[Path]]:
+    root, splits = split_photos(folder)
+    photos: dict[str, list[Path]] = {}
+    for path, name in splits[split]:
+        photos.setdefault(name, []).append(root / path)
+    return photos
 
 
 def saved_tensor(folder: Path, name: str) -> Tensor | None:
@@ -99,7 +111,7 @@ def read_outputs(run: RunPath, split: Scored | None = None) -> Outputs:
     return Outputs(
         folder=folder,
         split=split,
-        classes=_read(folder / METRICS)["classes"],
+        classes=read_record(folder, METRICS)["classes"],
         root=root,
         paths=[path for path, _ in photos],
         names=[name for _, name in photos],
@@ -132,7 +144,7 @@ def paired_outputs(a: RunPath, b: RunPath, split: Scored | None = None) -> tuple
 
 
 def _shared_split(*folders: Path) -> Scored:
-    return "test" if all(_read(folder / METRICS)["test"] for folder in folders) else "val"
+    return "test" if all(read_record(folder, METRICS)["test"] for folder in folders) else "val"
 
 
 def _places(outputs: Outputs) -> list[str]:

@@ -15,6 +15,7 @@ from PIL import Image
 from fieldmark.data.names import counted
 from fieldmark.data.photos import UnreadablePhoto, decode
 from fieldmark.data.threads import ahead
+from fieldmark.errors import FieldmarkError
 from fieldmark.progress import duration
 from fieldmark.runs.files import unwritable, write_bytes
 
@@ -33,6 +34,22 @@ def write_page(path: Path, template: str, /, **values: Any) -> Path:
     except OSError as error:
         raise unwritable(path, error) from error
     write_bytes(path, page)
+    return path
+
+
+def check_replaceable(path: Path, kind: str) -> Path:
+    """An earlier page whose template has this `kind` block may be replaced, and no other file."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(1024)
+    except FileNotFoundError:
+        return path
+    except OSError as error:
+        raise unwritable(path, error) from error
+    if f'<meta name="generator" content="fieldmark {kind}">'.encode() not in start:
+        raise FieldmarkError(
+            f"{path} exists, and is no {kind} of fieldmark's. Give --out a new name."
+        )
     return path
 
 

@@ -36,6 +36,7 @@ def describe_run(run: SavedRun, show: Show | None) -> dict[str, Any]:
         "can_draw": show is not None,
         "curves": [show(*each) for each in curves.of_one_run(run)] if show else [],
         "curves_caption": curves.CAPTION,
+        "provenance": curves.provenance(run),
     }
     if run.split is None:
         return values

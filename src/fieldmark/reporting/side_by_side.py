@@ -49,6 +49,10 @@ def training(runs: Sequence[SavedRun]) -> Section:
     section = Section("Training", curves.CAPTION)
     if drawn := [Chart(*each) for each in curves.of_several_runs(runs)]:
         section.add(Charts(drawn))
+    for run in runs:
+        if text := curves.provenance(run):
+            hidden = " Its curves are left out." * (not all(run.tuning_steps.values()))
+            section.add(Note(f"{run.name}: {text}{hidden}"))
     return section
 
 
