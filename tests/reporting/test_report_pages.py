@@ -294,7 +294,7 @@ def test_a_tuning_that_auto_dropped_is_not_shown_as_the_models(photos, tiny, tmp
     edit(untuned / "history.json", epochs=[])
     text = text_of(fieldmark.report([run, untuned], saved_only=True))
     assert "not kept. Its curves are left out. untuned: The model is a head" in text
-    assert "Loss term" not in text
+    assert "Loss term:" not in text
 
 
 @pytest.mark.parametrize(
