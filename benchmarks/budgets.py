@@ -8,6 +8,7 @@ With --shots, `probe` is run on the same photos too.
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -18,8 +19,10 @@ from benchmarks.results import save
 
 
 def measure(data: Path, run: Path, flags: list[str]) -> dict[str, Any]:
+    if (run / "run.json").exists():
+        shutil.rmtree(run)  # a resumed run would not show the whole time
     started = time.perf_counter()
-    command = [sys.executable, "-m", "fieldmark", "train", data, "--out", run, "--overwrite"]
+    command = [sys.executable, "-m", "fieldmark", "train", data, "--out", run]
     _, status, usage = os.wait4(subprocess.Popen([*command, *flags]).pid, 0)
     if status:
         sys.exit(f"{run} failed")

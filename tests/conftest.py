@@ -16,6 +16,7 @@ from tests.support import tiny_weights
 # Tiny models gain nothing from threads, and lose much when the cores are busy.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")

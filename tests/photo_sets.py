@@ -44,7 +44,8 @@ def fit_statistics(settings, folder):
 
 
 def weights_of(run):
-    return load_file(run.model_path)
+    """Without the prototypes, which are features, and so are rounded where those were cached."""
+    return {name: each for name, each in load_file(run.model_path).items() if name != "prototypes"}
 
 
 def snapshot(folder):

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -21,7 +22,7 @@ def follow(page, tiny, monkeypatch):
     sets = [f"--set={key}={value}" for key, value in (small | {"epochs": 1}).items()]
     extra = dict.fromkeys(("train", "demo", "compare"), sets)
     extra["check"] = [f"--{key}={value}" for key, value in small.items()]
-    train, ran = fieldmark.train, []
+    train, ran, names = fieldmark.train, [], {}
     monkeypatch.setattr(fieldmark, "train", lambda *a, **given: train(*a, **small | given), False)
     monkeypatch.setattr(fieldmark, "serve", lambda model, **_: fieldmark.load(model), False)
     for name, kind, code in re.findall(
@@ -30,7 +31,7 @@ def follow(page, tiny, monkeypatch):
         if name:
             Path(name).write_text(code)
         elif kind == "python":
-            exec(code, {})
+            exec(code, names)
         else:
             for line in code.replace("\\\n", " ").splitlines():
                 program, *words = shlex.split(line, comments=True)
@@ -47,7 +48,7 @@ def follow(page, tiny, monkeypatch):
 @pytest.mark.parametrize(
     ("page", "files"),
     [
-        ("practitioner", "check.html run/report.html labels.csv why.html birds.onnx"),
+        ("practitioner", "check.html run/report.html predictions.csv why.html birds.onnx"),
         ("researcher", "figures/report.html study/table.tex study/plot.pdf"),
     ],
 )
@@ -62,6 +63,15 @@ def test_the_readme_runs_as_written(tiny, tmp_path, monkeypatch):
     photos = write_set(Path("photos"))
     Path("new.jpg").write_bytes((photos / "test/red/0.png").read_bytes())
     assert {"train", "predict"} <= set(follow(ROOT / "README.md", tiny, monkeypatch))
+
+
+def test_the_page_on_predicting_runs_as_written(trained, photos, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for source, name in ((trained, "runs/moths"), (photos, "photos"), (photos, "more-photos")):
+        shutil.copytree(source, name)
+    shutil.copy(photos / "test/red/0.png", "new.jpg")
+    ran = follow(ROOT / "docs/predicting.md", tiny, monkeypatch)
+    assert ran == ["predict", "predict", "evaluate"]
 
 
 def test_the_reference_names_the_whole_public_api():

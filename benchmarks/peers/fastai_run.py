@@ -29,14 +29,14 @@ def main(table: str, setup: str, device: str) -> None:
     fastai.set_seed(0)
     photos = pd.read_csv(table, dtype=str, keep_default_na=False)
     test = photos[photos.split == "test"]
-    tuned = {"bs": 16, "batch_tfms": fastai.aug_transforms()} if setup != "defaults" else {}
+    tuned = {"bs": 16, "batch_tfms": fastai.aug_transforms(), "valid_pct": 0.01}
     loaders = fastai.ImageDataLoaders.from_df(
         photos[photos.split != "test"],
         path="/",
         seed=0,
         item_tfms=fastai.Resize(224, "crop" if setup == "defaults" else "squish"),
         device=torch.device(device),
-        **tuned,
+        **({} if setup == "defaults" else tuned),
     )
     if setup == "dinov2":
         learner = dinov2_learner(loaders)

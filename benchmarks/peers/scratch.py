@@ -29,7 +29,8 @@ class Scratch:
             return
         venv.create(env)
         packages = Path(sysconfig.get_path("purelib", vars={"base": env}))
-        (packages / "ours.pth").write_text(sysconfig.get_path("purelib"))  # one torch for all
+        ours = sysconfig.get_path("purelib")  # one torch for all
+        (packages / "ours.pth").write_text(f"import site; site.addsitedir({ours!r})")
         self.run(self.python, "-m", "pip", "install", "--quiet", "fastai", "pandas", "pyyaml")
         (env / "installed").touch()
 

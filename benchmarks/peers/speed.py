@@ -23,7 +23,8 @@ from fieldmark.models.devices import keep_freed_memory, place
 MODEL, SIZE = "resnet50.a1_in1k", 224
 BATCH = {"cpu": 16, "cuda": 256}
 STEPS = {"cpu": 4, "cuda": 40}  # an epoch; the first of two is not timed
-LARGE_PHOTOS = {"cpu": 128, "cuda": 2048}
+LARGE_PHOTOS = {"cpu": 512, "cuda": 4096}  # a whole default batch for each of timm's workers
+DISTINCT = 8  # large photos; the rest are links to these
 
 
 def training(scratch: Scratch, data: Path, rounds: int) -> dict[str, Any]:
@@ -97,6 +98,7 @@ def prediction(scratch: Scratch, data: Path, rounds: int) -> dict[str, Any]:
     def theirs(*flags: object) -> Callable[[Path], float]:
         script = (scratch.python, scratch.timm / "inference.py", "--model", MODEL, "--pretrained")
         given = ("--img-size", SIZE, "--device", scratch.device, "--split", "", *flags)
+        given += ("--results-dir", scratch.folder)
         return lambda folder: scratch.run(*script, "--data-dir", folder, *given)[0]
 
     def rate(seconds: Callable[[Path], float]) -> float:
@@ -129,8 +131,13 @@ def _photos(scratch: Scratch, data: Path, count: int, size: tuple[int, int] | No
             source = dataset.root / dataset.samples[number % len(dataset.samples)].path
             target = folder / "train" / str(number % 2) / f"{number}.jpg"
             target.parent.mkdir(parents=True, exist_ok=True)
-            if size:
-                Image.open(source).convert("RGB").resize(size).save(target, quality=92)
+            target.unlink(missing_ok=True)
+            if size and number >= DISTINCT:
+                target.hardlink_to(target.with_stem(str(number % DISTINCT)))
+            elif size:  # with a sensor's grain, or the file would be too small
+                grain = Image.effect_noise(size, 40).convert("RGB")
+                large = Image.open(source).convert("RGB").resize(size)
+                Image.blend(large, grain, 0.1).save(target, quality=92)
             else:
                 shutil.copy(source, target)
         (folder / "validation/0").mkdir(parents=True)  # timm's script insists on one

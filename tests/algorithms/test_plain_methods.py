@@ -57,7 +57,9 @@ def test_lp_ft_starts_from_the_probes_logits(photos, tiny, tmp_path, trained):
 def test_the_probe_phase_has_its_own_length_and_patience(patience, epochs, photos, tiny, tmp_path):
     probe = {"probe_solver": "epochs", "probe_epochs": 5, "probe_patience": patience}
     # With no rate the first epoch stays the best.
-    run = fieldmark.train(photos, tmp_path, head_lr=0, select="last", **probe, **tiny["cnn"])
+    run = fieldmark.train(
+        photos, tmp_path, method="protoreg-lp", head_lr=0, select="last", **probe, **tiny["cnn"]
+    )
     assert [each["stage"] for each in history_of(run)] == ["pre-tuning"] * epochs + ["tuning"] * 2
 
 

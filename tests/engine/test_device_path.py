@@ -39,7 +39,7 @@ def test_views_cut_on_the_device_train_as_the_hosts_do(device, photos, tiny, tmp
     assert not batches
     there = fieldmark.train(photos, tmp_path / "b", augment_on="device", **settings)
     assert [place.type for place in batches] == [device] * 6
-    torch.testing.assert_close(weights_of(there), weights_of(host), atol=2e-2, rtol=0)
+    torch.testing.assert_close(weights_of(there), weights_of(host), atol=5e-3, rtol=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)

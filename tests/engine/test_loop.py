@@ -133,15 +133,15 @@ def test_test_photos_choose_nothing(photos, tiny, tmp_path):
     swapped = write_set(tmp_path / "swapped")
     (swapped / "test" / "red").rename(swapped / "test" / "pink")
     (swapped / "test" / "blue").rename(swapped / "test" / "red")
-    honest = fieldmark.train(photos, tmp_path / "a", **tiny["cnn"])
-    misled = fieldmark.train(swapped, tmp_path / "b", **tiny["cnn"])
+    honest = fieldmark.train(photos, tmp_path / "a", method="protoreg-lp", **tiny["cnn"])
+    misled = fieldmark.train(swapped, tmp_path / "b", method="protoreg-lp", **tiny["cnn"])
     assert misled.model_path.read_bytes() == honest.model_path.read_bytes()
     assert misled.metrics["test"]["top1"] <= 1 / 3 < honest.metrics["test"]["top1"]
 
 
 def test_training_leaves_the_callers_random_state_alone(photos, tiny, tmp_path):
     before = torch.get_rng_state()
-    run = fieldmark.train(photos, tmp_path, **tiny["vit"])
+    run = fieldmark.train(photos, tmp_path, method="protoreg-lp", **tiny["vit"])
     assert torch.equal(torch.get_rng_state(), before)
     last = json.loads((run.folder / "history.json").read_text())["epochs"][-1]
     assert last["loss"].keys() == {"ce", "aggr", "sep"}

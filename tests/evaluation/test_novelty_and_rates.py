@@ -6,7 +6,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 
 from fieldmark import FieldmarkError
 from fieldmark.evaluation.calibration import Calibration, calibrate
-from fieldmark.evaluation.novelty import class_means, familiarity, left_out_familiarity
+from fieldmark.evaluation.novelty import class_means, familiarity
 
 
 def draw(photos, seed, spread=3.0):
@@ -22,18 +22,16 @@ def covered(calibration, logits, labels):
 
 
 @given(st.integers(0, 99))
-def test_familiarity_matches_a_loop_that_leaves_each_photo_out(seed):
+def test_familiarity_matches_a_plain_loop(seed):
     rng = torch.Generator().manual_seed(seed)
     features, logits = torch.randn(7, 5, generator=rng), torch.randn(7, 4, generator=rng)
     labels = torch.tensor([0, 0, 0, 1, 1, 1, 2])  # one class has one photo, and one has none
-    fast = left_out_familiarity(features, logits, labels)
     for row in range(7):
         rest = torch.arange(7) != row
         means = torch.stack([features[rest & (labels == k)].mean(0) for k in range(4)]).nan_to_num()
         torch.testing.assert_close(class_means(features[rest], labels[rest], 4), means)
         nearest = cosine_similarity(features[[row]], means).max()
         expected = pytest.approx(nearest * logits[row].softmax(0).max().item() ** 0.2, abs=1e-5)
-        assert fast[row].item() == expected
         assert familiarity(features[[row]], logits[[row]], means).item() == expected
 
 

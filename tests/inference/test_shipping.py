@@ -21,7 +21,7 @@ from fieldmark import FieldmarkError
 from fieldmark.cli.main import app
 from fieldmark.data.layouts import read_dataset
 from fieldmark.evaluation.calibration import Calibration, calibrate
-from fieldmark.evaluation.novelty import class_means, left_out_familiarity
+from fieldmark.evaluation.novelty import class_means, familiarity
 from fieldmark.inference import model as model_module
 from fieldmark.inference import onnx_file
 from fieldmark.inference.model_file import read_model, write_model
@@ -55,11 +55,11 @@ def shipped(photos, tiny, tmp_path_factory):
     _, features, labels = labelled_outputs(model, photos, read_dataset(photos).samples)
     weight, bias = fit_logistic(features, labels, 3, 1e-2)
     net.head.load_state_dict({"weight": weight, "bias": bias})
-    logits = net.head(features)
+    logits, prototypes = net.head(features), class_means(features, labels, 3)
     contents = replace(
         model._contents,
-        calibration=calibrate(logits, labels, left_out_familiarity(features, logits, labels)),
-        prototypes=class_means(features, labels, 3),
+        calibration=calibrate(logits, labels, familiarity(features, logits, prototypes)),
+        prototypes=prototypes,
     )
     write_model(folder / "colours.safetensors", contents)
     return folder / "colours.safetensors"

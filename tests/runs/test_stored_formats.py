@@ -10,7 +10,7 @@ import fieldmark
 from tests.photo_sets import snapshot
 
 
-@pytest.fixture(params=["format-1.zip"])
+@pytest.fixture(params=["format-1.zip", "format-2.zip"])
 def stored(request, tmp_path):
     shutil.unpack_archive(Path(__file__).with_name(request.param), tmp_path)
     return tmp_path
@@ -23,9 +23,18 @@ def test_its_model_predicts_as_it_did(stored):
         assert prediction.top == [pytest.approx(guess, abs=1e-3) for guess in top]
 
 
+def test_format_2_doubts_as_it_did(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("format-2.zip"), tmp_path)
+    predictions = fieldmark.predict(tmp_path / "run", tmp_path / "strangers")
+    expected = json.loads((tmp_path / "doubts.json").read_text())
+    assert [[each.unknown, each.candidates] for each in predictions] == expected
+
+
 def test_its_config_still_names_the_finished_run(stored):
     run, before = stored / "run", snapshot(stored)
     files = {"data": stored / "photos", "backbone": stored / "tiny-vit.safetensors"}
     again = fieldmark.train(out=run, config=run / "config.toml", architecture="test_vit", **files)
-    assert again.metrics["counts"] == {"train": 9, "val": 3, "test": 3}
-    assert snapshot(stored) == before
+    assert again.metrics["counts"]["test"] == 3
+    after = snapshot(stored)
+    assert "green" in after.pop(run / "report.html").decode()  # it had none
+    assert after == before

@@ -2,6 +2,7 @@ import json
 import shutil
 import tomllib
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,7 +12,7 @@ from fieldmark import FieldmarkError
 from fieldmark.engine.inputs import PrefixInputs
 from fieldmark.inference.model_file import read_model
 from fieldmark.training.auto import climb, steps
-from tests.photo_sets import weights_of, write_set
+from tests.photo_sets import snapshot, weights_of, write_set
 
 STEPS = ["probe blocks=2 cached_views=1", "protoreg-lp blocks=2 cached_views=2 epochs=3"]
 
@@ -71,7 +72,7 @@ def test_the_better_step_is_kept_and_learns_the_validation_photos(
     assert [len(each.loop.train) for each in assemblies] == [24, 24, 30][: 2 + tuned]
     pretrained = load_file(settings["backbone"])["norm.weight"]
     assert torch.equal(weights_of(after)["backbone.model.norm.weight"], pretrained) != tuned
-    assert not torch.equal(weights_of(after)["prototypes"], weights_of(before)["prototypes"])
+    assert not torch.equal(weights_of(after)["head.weight"], weights_of(before)["head.weight"])
 
 
 @pytest.mark.usefixtures("tuning_wins")
@@ -147,6 +148,33 @@ def test_test_labels_change_nothing_in_the_model(hard, tiny, tmp_path):
     runs = [fieldmark.train(d, tmp_path / f"{d.name}-run", **tiny["vit"]) for d in (hard, swapped)]
     assert runs[0].model_path.read_bytes() == runs[1].model_path.read_bytes()
     assert runs[0].metrics["test"]["top1"] > runs[1].metrics["test"]["top1"]
+
+
+def test_a_flag_that_the_stored_steps_would_override_plans_anew(photos, tiny, tmp_path):
+    config = fieldmark.train(photos, tmp_path / "a", **tiny["cnn"]).folder / "config.toml"
+    before = snapshot(config.parent)
+    fieldmark.train(config=config, out=config.parent)  # the same run, finished
+    assert snapshot(config.parent) == before
+    run = fieldmark.train(config=config, out=tmp_path / "b", size=48)
+    assert read_model(run.model_path).preprocessing.size == 48
+
+
+def test_with_a_rate_the_validation_photos_are_not_learnt(photos, tiny, tmp_path):
+    run = fieldmark.train(photos, tmp_path, rate=0.5, **tiny["cnn"])
+    assert options_of(run)["use_validation"] is False
+
+
+@pytest.mark.parametrize("method", ["auto", "probe"])
+def test_unknown_is_set_on_held_out_photos_and_finds_a_stranger(method, tiny, tmp_path):
+    data = write_set(tmp_path / "data", train=40, test=30)
+    run = fieldmark.train(data, tmp_path / "run", method=method, **tiny["cnn"])
+    contents, saved = read_model(run.model_path), load_file(run.folder / "outputs.safetensors")
+    unseen = contents.familiarity(saved["test.features"].float(), saved["test.logits"])
+    held_out = torch.tensor(contents.calibration.familiarities)
+    assert held_out.quantile(0.1) < unseen.median() < held_out.quantile(0.9)
+    assert contents.calibration.is_unknown(unseen).double().mean() < 0.2
+    stripes = np.indices((40, 40, 3)).sum(0) // 5 % 2 * 255
+    assert fieldmark.predict(run, stripes.astype(np.uint8))[0].unknown
 
 
 def test_one_photo_a_class_gives_a_probe(photos, tiny, tmp_path):

@@ -41,7 +41,7 @@ def test_a_plan_fits_its_time_or_is_the_least_that_can_be_done(seconds, photos, 
 
 
 def test_more_time_buys_size_tuning_resolution_depth_a_larger_backbone_and_concept_tuning():
-    budgets = (35, 60, 200, 1000, 3000, 15_000, 200_000)
+    budgets = (35, 60, 200, 1000, 3500, 15_000, 200_000)
     last = [read_step(plan_for(seconds).steps()[-1]) for seconds in budgets]
     assert [(s["method"], s["size"], s["blocks"], s.get("backbone")) for s in last] == [
         ("probe", "168", "0", None),
@@ -57,6 +57,26 @@ def test_more_time_buys_size_tuning_resolution_depth_a_larger_backbone_and_conce
 def test_weights_that_cannot_be_had_end_the_ladder():
     plan = plan_for(1e6, speed=lambda rung: None if "base" in rung.backbone else modelled(rung))
     assert (plan.rung.backbone, plan.rung.blocks) == ("dinov2-small", 4)
+
+
+def test_views_beyond_the_cache_are_priced_as_encoded_again():
+    def plan(cache_bytes):
+        job = Job(
+            backbone="dinov2-small",
+            size=224,
+            pinned={},
+            train=400,
+            val=100,
+            cache_bytes=cache_bytes,
+        )
+        return make_plan(job, lambda rung: modelled(rung)._replace(cached_bytes=10), lambda: 500)
+
+    assert plan(1000).epochs < plan(100_000).epochs / 2
+
+
+def test_a_model_of_one_size_is_not_shrunk():
+    plan = plan_for(5, speed=lambda rung: modelled(rung) if rung.size == 224 else None)
+    assert plan.steps() == ("probe size=224 blocks=0 cached_views=1",)
 
 
 def test_what_the_user_gives_is_kept_and_no_validation_means_no_tuning():

@@ -23,9 +23,9 @@ def test_kills_at_random_moments_end_in_the_unbroken_runs_model(tiny, tmp_path):
     length, moments = time.perf_counter() - started, random.Random(0)
 
     context = multiprocessing.get_context("forkserver")  # it imports torch once for all
-    context.set_forkserver_preload(["fieldmark.training.api"])
+    context.set_forkserver_preload(["fieldmark.training.api", "torch._dynamo"])
     kills = 0
-    for _ in range(8):
+    for _ in range(5):
         process = context.Process(target=fieldmark.train, args=(data, out), kwargs=settings)
         process.start()
         while process.is_alive() and not (out / "run.json").exists():

@@ -37,7 +37,9 @@ def test_a_run_holds_its_files_and_metrics(trained):
 
 
 def test_its_config_repeats_the_run(photos, tiny, tmp_path):
-    first = fieldmark.train(photos, tmp_path / "a", shots=4, sep_window="0,0.5", **tiny["vit"])
+    first = fieldmark.train(
+        photos, tmp_path / "a", method="protoreg-lp", shots=4, sep_window="0,0.5", **tiny["vit"]
+    )
     second = fieldmark.train(config=first.folder / "config.toml", out=tmp_path / "b")
     assert second.model_path.read_bytes() == first.model_path.read_bytes()
     assert second.metrics["counts"] == {"train": 9, "val": 3, "test": 9}
@@ -72,7 +74,7 @@ def test_a_finished_run_is_not_redone_nor_replaced_unasked(tiny, tmp_path):
 def test_an_unfinished_run_is_kept_from_another(photos, tiny, tmp_path, interrupt):
     interrupt(5)
     with pytest.raises(KeyboardInterrupt):
-        fieldmark.train(photos, tmp_path, **tiny["cnn"])
+        fieldmark.train(photos, tmp_path, method="protoreg-lp", **tiny["cnn"])
     with pytest.raises(FieldmarkError, match="an unfinished run"):
         fieldmark.train(photos, tmp_path, method="ce", **tiny["cnn"])
     with pytest.raises(FieldmarkError, match="has not finished"):
@@ -110,7 +112,13 @@ def test_an_unreadable_photo_is_refused_or_listed(tiny, tmp_path):
     assert fieldmark.evaluate(run, data, skip_unreadable=True)["count"] == 8
 
 
-WITH_EVERY_STAGE = {"probe_solver": "epochs", "probe_epochs": 2, "blocks": 2, "cached_views": 2}
+WITH_EVERY_STAGE = {
+    "method": "protoreg-lp",
+    "probe_solver": "epochs",
+    "probe_epochs": 2,
+    "blocks": 2,
+    "cached_views": 2,
+}
 
 
 def test_a_failure_at_any_write_resumes_to_the_same_model(photos, tiny, tmp_path, monkeypatch):

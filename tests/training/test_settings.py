@@ -25,7 +25,7 @@ def test_flags_beat_the_config_which_beats_the_recipe(tmp_path):
     config = tmp_path / "mine.toml"
     config.write_text("epochs = 3\nlr = 0.5\n[options]\naggr_weight = 2\nsep_weight = 3")
     recipe = Recipe({"epochs": 9, "lr": 9, "head_lr": 9})
-    resolved = resolve(config, recipe, lr="0.25", sep_weight="4")
+    resolved = resolve(config, recipe, method="protoreg-lp", lr="0.25", sep_weight="4")
     assert (resolved.settings.head_lr, resolved.settings.epochs, resolved.settings.lr) == (
         9,
         3,
@@ -67,7 +67,12 @@ def test_another_method_leaves_the_configs_options_behind(tmp_path):
 )
 def test_a_wrong_value_is_named(flags, message):
     with pytest.raises(FieldmarkError, match=message):
-        resolve(**flags)
+        resolve(**{"method": "protoreg-lp"} | flags)
+
+
+def test_a_methods_option_without_its_method_says_so():
+    with pytest.raises(FieldmarkError, match="needs its --method"):
+        resolve(aggr_weight=3)
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,12 @@ function add(parent, tag, properties = {}) {
   return parent.appendChild(Object.assign(document.createElement(tag), properties));
 }
 
-function doubt({ unknown, candidates }) {
+function doubt({ unknown, candidates, confidence }) {
   if (unknown) return "Not sure: this may be none of the classes.";
   if (candidates.length === 0) return "Not sure: no class is likely enough.";
-  if (candidates.length === 1) return null;
+  if (candidates.length === 1) {
+    return confidence < 0.5 ? "Not sure: this is more likely wrong than right." : null;
+  }
   const more = candidates.length > 5 ? ", and " + (candidates.length - 5) + " more" : "";
   return "Not sure: it could be " + candidates.slice(0, 5).join(", ") + more + ".";
 }

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import fieldmark
 from fieldmark.cli.common import AsJson, Device, Quiet, SkipUnreadable, describe_scores
-from fieldmark.errors import FieldmarkError
+from fieldmark.errors import FieldmarkError, some
 
 if TYPE_CHECKING:
     from fieldmark.inference.predictions import Failure, Prediction
@@ -43,6 +43,11 @@ def predict(
     )
     for note in loaded.notes:
         progress.say(f"Note: {note}")
+    if csv and csv.name.lower() == "labels.csv":
+        progress.say(
+            f"Warning: given {csv.absolute().parent} as DATA, train and evaluate will take the "
+            "guesses in labels.csv for true labels. Rename it unless you mean that."
+        )
     failures = 0
     with ExitStack() as stack:
         write_row = stack.enter_context(spreadsheet(csv)) if csv else None
@@ -111,5 +116,7 @@ def _line(prediction: "Prediction") -> str:
     elif not prediction.candidates:
         columns.append("unsure: no class is likely enough")
     elif len(prediction.candidates) > 1:
-        columns.append(f"or {', '.join(prediction.candidates[1:4])}")
+        columns.append(f"or {some(prediction.candidates[1:], 3)}")
+    elif prediction.confidence < 0.5:
+        columns.append("unsure: more likely wrong than right")
     return "\t".join(columns)

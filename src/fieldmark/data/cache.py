@@ -30,6 +30,7 @@ class ArrayCache:
         free = shutil.disk_usage(tempfile.gettempdir()).free
         self._disk_limit = min(DISK_TIMES_MEMORY * memory_bytes, int(free * disk_share))
         self._disk_used = 0
+        self.capacity = memory_bytes + self._disk_limit
         self._entries: dict[Hashable, NDArray[Any] | _Spilled] = {}
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (see close)
         self._lock = threading.Lock()

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, linear, pad
 from fieldmark.evaluation.novelty import class_means
 
 _L2 = 1e-3
-_OLD_WEIGHT = 2  # of an old class against a new one, as stand-ins are easier than real photos
+_OLD_WEIGHT = 4  # of an old class against a new one, as stand-ins are easier than real photos
 _STAND_INS = 64  # the most for one class
 _ALL_STAND_INS = 16_384  # the most for all, which bounds the memory
 

@@ -103,7 +103,7 @@ class RunFolder:
                 self.checkpoints.remove()
                 for name in (*_RESULTS, PLAN):
                     (self.path / name).unlink(missing_ok=True)
-            self.write(IDENTITY, {"identity": self.identity})
+                self.write(IDENTITY, {"identity": self.identity})
             self.write(SPLIT, split)
             self.write_config(config)
             yield
@@ -133,6 +133,9 @@ class RunFolder:
             if not self.overwrite and (self.path / IDENTITY).exists():
                 raise
             return ["no identity"]
+        if (self.path / PLAN).exists():  # its own config.toml holds what the clock decided
+            decided = {f"options.{key}": value for key, value in self.read(PLAN).items()}
+            old |= {key: new[key] for key in decided if key in new and new[key] == decided[key]}
         return [
             f"{key.removeprefix('digest of ')} changed"
             if key.startswith("digest of ")

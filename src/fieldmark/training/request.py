@@ -1,5 +1,6 @@
 """From what the user typed to a full set of settings: recipe, then config file, then flags."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -78,7 +79,8 @@ def _outdated(stored: Mapping[str, Any], typed: Mapping[str, Any]) -> set[str]:
             f"{typed['recipe']}. Leave out --config or --recipe."
         )
     outdated = {key for choice, keys in _FOLLOWS.items() if changes(choice) for key in keys}
-    if "budget" in typed:
+    planned = re.findall(r"(\w+)=", str(stored.get(f"{_OPTIONS}steps")))  # they would override
+    if "budget" in typed or any(changes(key) or key in typed.keys() - stored for key in planned):
         outdated |= {f"{_OPTIONS}steps", f"{_OPTIONS}final_epochs"}
     if changes("method"):
         outdated |= {key for key in stored if key.startswith(_OPTIONS)}
@@ -126,6 +128,7 @@ def _divide(
             raise FieldmarkError(f"{bare} is a run setting: put it above [options] in the config.")
         else:
             nearest = suggest(bare.rpartition(".")[2], [*setting_names, *option_names])
+            nearest += " Another method's option needs its --method." * (name == "auto")
             raise FieldmarkError(
                 f"Unknown option '{bare}' for {name}.{nearest} `fieldmark methods {name}` lists "
                 "the method's options and the run settings."

@@ -16,18 +16,12 @@ from fieldmark.evaluation.metrics import calibration_error, score
 from fieldmark.evaluation.novelty import class_means, familiarity
 from fieldmark.inference.model import Model
 from fieldmark.inference.model_file import Contents, read_model, write_model
-from fieldmark.inference.scoring import labelled_outputs
+from fieldmark.inference.scoring import Outputs, labelled_outputs
 from fieldmark.models.net import Net
 from fieldmark.runs.files import write_bytes
 from fieldmark.runs.folder import FORMAT, HISTORY, MODEL, OUTPUTS, RunFolder
 from fieldmark.training.assembly import Trained
 from fieldmark.training.request import Resolved
-
-
-class Outputs(NamedTuple):
-    logits: Tensor  # (N, C)
-    features: Tensor  # (N, D), the head's input
-    labels: Tensor
 
 
 class HeldOut(NamedTuple):
@@ -99,7 +93,7 @@ def publish(
     outputs = {"val": finished.val} if finished.val else {}
     if splits.test:  # only now, when nothing is left to choose
         progress.say(f"Scoring {len(splits.test):,} test photos.")
-        outputs["test"] = Outputs(*labelled_outputs(Model(saved, device), root, splits.test))
+        outputs["test"] = labelled_outputs(Model(saved, device), root, splits.test)
 
     scores: dict[str, Any] = {"val": None, "test": None}
     tensors: dict[str, Tensor] = {}

@@ -19,7 +19,7 @@ from fieldmark.training.assembly import Workshop
 from fieldmark.training.auto.heads import brier
 from fieldmark.training.auto.ladder import PLANNED, Rung, read_step
 from fieldmark.training.auto.plan import Job, Plan, final_epochs, make_plan
-from fieldmark.training.auto.speed import Speed, measure
+from fieldmark.training.auto.speed import Speed, measure, solve_seconds
 from fieldmark.training.auto.steps import Step, Steps
 from fieldmark.training.backbone import choose_backbone
 from fieldmark.training.photos import is_balanced
@@ -42,6 +42,10 @@ class Climb:
         self.request = request
         self.settings = settings = resolved.settings
         self.options: AutoOptions = resolved.options  # the plan is written into it as it is made
+        if settings.rate and not any(key.endswith("use_validation") for key in request.given):
+            self.options = replace(
+                self.options, use_validation=False
+            )  # or it would exceed the rate
         self.splits = splits
         self.worker = workshop.worker
         self.folder = folder
@@ -103,8 +107,11 @@ class Climb:
             prefix + name for name in names(AutoOptions) for prefix in ("", "options.", "auto.")
         }
         given = {key: value for key, value in self.request.given.items() if key not in ours}
-        usual = Auto.overrides(self.options)
-        return replace(self.request, given={**usual, **given, **step})
+        given = {**Auto.overrides(self.options), **given, "method": "probe", **step}
+        # The photos are decoded already, and a second time could cost more than the step.
+        size = replace(self.request, given=given).resolve().settings.size
+        side = max(size or 0, self.settings.decode_side or 0)
+        return replace(self.request, given={"decode_side": side, **given})
 
     def _plan(self) -> tuple[AutoOptions, Plan | None]:
         if (self.folder.path / PLAN).exists():
@@ -126,10 +133,13 @@ class Climb:
             try:
                 return speed(*rung.prefix)
             except FieldmarkError as error:  # weights that cannot be fetched, or a fixed size
-                progress.say(f"Note: the plan stops below {rung.backbone} at {rung.size}. {error}")
+                progress.say(
+                    f"Note: the plan does without {rung.backbone} at {rung.size} px: {error}"
+                )
                 return None
 
         values, given = asdict(self.settings), self.request.given
+        first, splits = backbone(values["backbone"], values["size"]), self.splits
         job = Job(
             backbone=values["backbone"],
             size=values["size"],
@@ -138,7 +148,9 @@ class Climb:
             val=len(self.splits.val),
             folds=len(self.steps.tuning_folds),
             use_validation=self.options.use_validation,
-            has_map=backbone(values["backbone"], values["size"]).has_map,
+            has_map=first.has_map,
+            cache_bytes=self.steps.workshop.features.capacity,
+            solve_seconds=solve_seconds(len(splits.train), first.dim, len(splits.classes)),
         )
         plan = make_plan(job, speed_of, self._left)
         progress.say(plan.describe(self.options.budget, self._left()))
@@ -188,8 +200,13 @@ class Climb:
         if held and earlier:
             is_better, gain = self.worker.on_main(lambda: compare(held, earlier, self.balanced))
             score = f"{score.rstrip(', ')} ({100 * gain:+.1f} points on the same photos), "
+
+        def save() -> None:
+            if kept or not self.folder.has_model():  # a resumed run may have a later step's there
+                ship(self.folder, new.finished, self.splits)
+
         if is_better:
-            self.worker.on_main(lambda: ship(self.folder, new.finished, self.splits))
+            self.worker.on_main(save)
         progress.say(
             f"Step {number}: {score}{'saved' if is_better else 'no clear gain, not kept'}."
         )

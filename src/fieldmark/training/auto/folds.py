@@ -26,7 +26,7 @@ def make_folds(splits: Splits, seed: int) -> list[Splits]:
         leaves_some = all(counts[fold][name] + n < sizes[name] for name, n in labels.items())
         if leaves_some and unit[0].group not in in_val:
             held[fold].update(unit)
-            counts[fold] += labels
+            counts[fold].update(labels)
     others = [
         replace(
             splits,

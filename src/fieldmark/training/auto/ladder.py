@@ -31,8 +31,9 @@ def rungs(backbone: str, size: int, pinned: Mapping[str, Any]) -> list[Rung]:
     ladder = [
         rung,
         rung := replace(rung, cached_views=2, epochs=range(5, 11)),
-        rung := replace(rung, size=round(1.44 * size), epochs=range(6, 11)),
-        rung := replace(rung, blocks=4, cached_views=4, epochs=range(8, 17)),
+        rung := replace(rung, cached_views=3, epochs=range(10, 17)),
+        rung := replace(rung, size=round(1.44 * size)),
+        rung := replace(rung, blocks=4, cached_views=4),
         replace(rung, backbone=_LARGER.get(backbone, backbone)),
     ]
     fixed = {

@@ -25,6 +25,8 @@ class Job:
     folds: int = 1  # that a tuning is repeated on
     use_validation: bool = True
     has_map: bool = True
+    cache_bytes: float = math.inf
+    solve_seconds: float = 0  # for one head
 
     @property
     def photos(self) -> int:
@@ -43,18 +45,28 @@ class Plan:
 
     @property
     def probe_seconds(self) -> float:
-        return self.probe_pace * self.job.photos + _EACH_STEP
+        job = self.job
+        solves = min(6, 2 + 8000 / job.photos)  # a large set needs fewer folds
+        return self.probe_pace * job.photos + solves * job.solve_seconds + _EACH_STEP
 
     @property
     def tuning_seconds(self) -> float:
         """With the last step, which adds the validation photos."""
         if self.rung is None:
             return 0
-        job, (prefix, forward, step) = self.job, self.speed
+        job, (prefix, forward, step, view_bytes) = self.job, self.speed
+        needed = view_bytes * job.photos * self.rung.cached_views
+        if needed > job.cache_bytes:  # the rest is decoded and encoded again at every use
+            again = 2 * prefix * (1 - job.cache_bytes / needed)
+            forward, step = forward + again, step + again
         shared = self.rung.prefix == self.probe.prefix
         epoch = step * job.train + forward * job.val + _EACH_EPOCH
-        fold = self.epochs * epoch + 2 * forward * job.photos + _EACH_STEP
-        final = (final_epochs(self.epochs) * step + forward) * job.photos + _EACH_STEP
+        fold = self.epochs * epoch + 2 * forward * job.photos + 5 * job.solve_seconds + _EACH_STEP
+        final = (
+            (final_epochs(self.epochs) * step + forward) * job.photos
+            + job.solve_seconds
+            + _EACH_STEP
+        )
         encoding = prefix * job.photos * (self.rung.cached_views - shared)
         return encoding + job.folds * fold + job.use_validation * final
 
@@ -93,7 +105,9 @@ class Plan:
         """`epoch_seconds` is the tuning's true pace. Time that is left over goes in here."""
         epoch = epoch_seconds * self.job.photos / self.job.train + _EACH_EPOCH
         encoding = epoch * self.speed.forward / max(self.speed.step, self.speed.forward)
-        fitting = math.floor((seconds_left - encoding - _EACH_STEP) / epoch)
+        fitting = math.floor(
+            (seconds_left - encoding - self.job.solve_seconds - _EACH_STEP) / epoch
+        )
         return max(0, min(fitting, math.ceil(self.epochs / 2)))
 
     def steps(self) -> tuple[str, ...]:
@@ -170,4 +184,6 @@ def make_plan(
         plan = Plan(job=job, probe=replace(head_only, size=size), probe_pace=pace * share**2)
         if plan.seconds <= seconds_left():
             break
+    if plan.probe.size < job.size and speed_of(plan.probe) is None:  # a model of one fixed size
+        return Plan(job=job, probe=head_only, probe_pace=pace)
     return plan

@@ -18,6 +18,7 @@ class Speed(NamedTuple):
     prefix: float  # through the frozen blocks, if their output can be cached
     forward: float  # through the rest
     step: float  # through the rest and back
+    cached_bytes: int = 0  # of one view
 
 
 def measure(backbone: Backbone, blocks: int, batch_size: int, worker: Worker) -> Speed:
@@ -47,4 +48,10 @@ def measure(backbone: Backbone, blocks: int, batch_size: int, worker: Worker) ->
         forward, _ = timed(top, cached.float())
     top.train()
     batch = cached.float()[torch.arange(batch_size, device=worker.device) % count]
-    return Speed(to_cache, forward, timed(step, batch)[0] if blocks else 0.0)
+    learning = timed(step, batch)[0] if blocks else 0.0
+    return Speed(to_cache, forward, learning, 2 * cached[0].numel())
+
+
+def solve_seconds(photos: int, features: int, classes: int) -> float:
+    """Roughly, for one whitening and logistic fit on a laptop's CPU."""
+    return (270 * photos * features * classes + 10 * features**3) / 3e10

@@ -11,6 +11,7 @@ from fieldmark.data.dataset import Sample, Splits
 from fieldmark.data.views import Preprocessing
 from fieldmark.engine.feed import Feed
 from fieldmark.evaluation.novelty import class_means
+from fieldmark.inference.scoring import Outputs
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.net import Net
 from fieldmark.training.assembly import Trained, Workshop
@@ -23,7 +24,7 @@ from fieldmark.training.auto.heads import (
     choose_for_tuned,
 )
 from fieldmark.training.request import Resolved
-from fieldmark.training.results import Finished, HeldOut, Outputs
+from fieldmark.training.results import Finished, HeldOut
 
 # Held-out photos. A fold costs the frozen backbone next to nothing, and a tuning all its time.
 _FOR_FROZEN, _FOR_TUNED = 2000, 100
