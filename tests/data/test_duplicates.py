@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
-from fieldmark.data.dataset import Sample
+from fieldmark.data.dataset import Dataset, Sample
 from fieldmark.data.duplicates import Copies, grouped, join_duplicates
 from fieldmark.data.layouts import read_dataset
 from fieldmark.data.likeness import close_rows
 from fieldmark.data.splits import make_splits
+from fieldmark.errors import FieldmarkError
 from fieldmark.training.drawing import MARKS, draw_bird
 
 
@@ -130,3 +132,55 @@ def test_the_search_spans_its_blocks():
     rows = np.random.default_rng(0).integers(1, 255, (5000, 108), np.uint8)
     pairs = close_rows(np.concatenate([rows, rows + 1]), 3)
     assert pairs.tolist() == [[i, i + 5000] for i in range(5000)]
+
+
+@pytest.mark.parametrize("shots", [None, 2])
+@pytest.mark.parametrize(
+    ("count", "shade"),
+    [(6, lambda c, n: 90 * c), (2, lambda c, n: 90 * c + n), (6, lambda c, n: 0)],
+    ids=["same in a class", "nearly the same", "all the same"],
+)
+def test_plain_drawings_keep_the_split_that_they_had(tmp_path, count, shade, shots):
+    for label, number in np.ndindex(3, count):
+        (tmp_path / str(label)).mkdir(exist_ok=True)
+        Image.new("L", (8, 8), shade(label, number)).save(tmp_path / f"{label}/{number}.png")
+    dataset = read_dataset(tmp_path)
+    before, after = (
+        make_splits(each, seed=0, shots=shots) for each in (dataset, join_duplicates(dataset))
+    )
+    assert len(after.val) == 3
+    assert (after.train, after.val) == (before.train, before.val)
+    assert "validation scores may be too high" in after.notes[0]
+
+
+def test_one_class_of_copies_among_others_is_not_divided(save, tmp_path):
+    for number in range(4):
+        save(f"train/c/{number}.png", scene(99))
+    splits = make_splits(join_duplicates(read_dataset(tmp_path)), seed=0)
+    assert {sample.label for sample in splits.val} == {"a", "b"}
+    assert "No validation photos for 1 class (c)" in splits.notes[0]
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from("ab"), st.sampled_from([None, *"gh"]), st.integers(0, 2))),
+    st.sampled_from([None, 2, 3]),
+)
+def test_copies_never_empty_validation_or_divide_a_given_group(rows, shots):
+    rows = [("a", None, 0), ("b", None, 1), *rows]
+    samples = tuple(Sample(f"{i}.jpg", row[0], group=row[1]) for i, row in enumerate(rows))
+    sets = [tuple(s for s, row in zip(samples, rows, strict=True) if row[2] == k) for k in range(2)]
+    plain = Dataset("table", Path("data"), samples)
+    joined = grouped(samples, [Copies(members, exact=True) for members in sets])
+    before = make_splits(plain, seed=0, shots=shots)
+    after = make_splits(replace(plain, samples=joined, unjoined=samples), seed=0, shots=shots)
+    assert after.val or not before.val
+    assert {sample.label for sample in after.train} == {"a", "b"}
+    own = {sample.path: sample.group for sample in samples}
+    assert {own[s.path] for s in after.train} & {own[s.path] for s in after.val} <= {None}
+
+
+def test_too_many_classes_are_refused_before_a_photo_is_opened(monkeypatch):
+    monkeypatch.delattr("fieldmark.data.duplicates.survey")
+    samples = tuple(Sample(f"{i}.jpg", str(i)) for i in range(20_001))
+    with pytest.raises(FieldmarkError, match="20,001 classes"):
+        join_duplicates(Dataset("table", Path("data"), samples))

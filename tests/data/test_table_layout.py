@@ -160,3 +160,37 @@ def test_a_damaged_workbook_is_refused(tmp_path):
     (tmp_path / "labels.xlsx").write_text("image,label\n")
     with pytest.raises(FieldmarkError, match="not a readable workbook"):
         read_dataset(tmp_path)
+
+
+@pytest.fixture
+def merged(tmp_path):
+    def merged(rows, *ranges):
+        book = Workbook()
+        for row in [["Survey"], ["image", "label", "split", "group", "remarks"], *rows]:
+            book.active.append(row)
+        for cells in ("A1:E1", *ranges):
+            book.active.merge_cells(cells)
+        book.save(tmp_path / "labels.xlsx")
+        for name in "abcd":
+            (tmp_path / f"{name}.jpg").touch()
+        return read_dataset(tmp_path).samples
+
+    return merged
+
+
+def test_merged_cells_count_for_each_of_their_rows(merged):
+    rows = [["a", "x", None, "g"], ["b", "x", "test", "h"], [], ["c", "x", "test", "h"], ["d", "y"]]
+    clean = merged(rows)
+    assert clean[2] == Sample("c.jpg", "x", "test", "h")
+    assert merged(rows, "B3:B6", "C4:C6", "D4:E6", "C7:D7") == clean
+
+
+def test_a_header_merged_downwards_is_no_row(merged):
+    samples = merged([[], ["a", "x"]], "A2:A3", "B2:B3")
+    assert samples == (Sample("a.jpg", "x"),)
+
+
+@pytest.mark.parametrize("cells", ["A3:B3", "B3:C4", "C3:D3"])
+def test_cells_merged_into_a_used_column_are_refused(merged, cells):
+    with pytest.raises(FieldmarkError, match=f"merged cells {cells} .*Unmerge"):
+        merged([["a", "x", "test", "g"], ["b", "x", "test", "g"]], cells)

@@ -23,6 +23,7 @@ class Dataset:
     notes: tuple[str, ...] = ()  # what the reader left out or interpreted, for the user's eyes
     empty: tuple[str, ...] = ()  # classes without photos: each one's folder, or else its name
     missing: tuple[str, ...] = ()  # photos that a list names but that are absent
+    unjoined: tuple[Sample, ...] = ()  # those that joining copies regrouped, as they were before
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from operator import attrgetter
 from fieldmark.data.dataset import Dataset, Sample
 from fieldmark.data.likeness import Survey, near_pairs, survey
 from fieldmark.data.names import counted
+from fieldmark.data.splits import class_names
 from fieldmark.errors import some
 
 MOST_VERSIONS = 8  # of one picture; more are frames of a burst, or parts on one rig
@@ -32,13 +33,15 @@ def join_duplicates(dataset: Dataset) -> Dataset:
 
     Photos that cannot be read are passed over. Test photos change nothing but the notes.
     """
+    # Too many classes are refused before the photos are opened.
+    class_names(dataset, (sample for sample in dataset.samples if sample.split == "train"))
     seen = survey(dataset.root, [sample.path for sample in dataset.samples])
     learnt = [sample for sample in dataset.samples if sample.split != "test"]
     copies, notes = find_copies(seen, learnt)
     samples = grouped(dataset.samples, copies)
     if copies:
         notes.append(
-            f"{counted(len(copies), 'picture')} with copies, which no split made here divides: "
+            f"{counted(len(copies), 'picture')} with copies, each counted as one group: "
             f"{_examples(copies)}."
         )
     if len(learnt) < len(samples):
@@ -53,7 +56,8 @@ def join_duplicates(dataset: Dataset) -> Dataset:
             f"{counted(len(conflicts), 'picture')} with more than one label: "
             f"{_examples(conflicts)}. `fieldmark check` lists all."
         )
-    return replace(dataset, samples=samples, notes=(*dataset.notes, *notes))
+    unjoined = tuple(old for old, new in zip(dataset.samples, samples, strict=True) if old != new)
+    return replace(dataset, samples=samples, notes=(*dataset.notes, *notes), unjoined=unjoined)
 
 
 def find_copies(seen: Survey, samples: Sequence[Sample]) -> tuple[list[Copies], list[str]]:

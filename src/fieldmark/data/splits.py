@@ -41,7 +41,8 @@ def make_splits(
             notes.append(f"Fewer than {shots} photos in {_listed(short)}.")
         train, val = _keep_shots(train, val, shots, val_fraction, seed)
     if not has_own_val and val_fraction > 0:
-        train, val = _hold_out(train, val_fraction, seed)
+        train, val, divided = _hold_out_copies(train, dataset.unjoined, val_fraction, seed)
+        notes += divided
         validated = _sizes(val)
         if unvalidated := [name for name in classes if name not in validated]:
             notes.append(
@@ -120,6 +121,31 @@ def _draw(samples: list[Sample], quotas: dict[str, int], seed: int) -> list[Samp
             left[sample.label] -= 1
             drawn.append(sample)
     return drawn
+
+
+def _hold_out_copies(
+    samples: list[Sample], unjoined: Sequence[Sample], fraction: float, seed: int
+) -> tuple[list[Sample], list[Sample], list[str]]:
+    """Copies stay together, unless that costs half of the classes all their validation photos.
+
+    Drawn or plain pictures may be the same throughout a class, and still have to be validated.
+    """
+    train, val = _hold_out(samples, fraction, seed)
+    bare = _sizes(samples).keys() - _sizes(val).keys()
+    if not bare or not unjoined:
+        return train, val, []
+    before = {sample.path: sample for sample in unjoined}
+    possible = _sizes(_hold_out([before.get(s.path, s) for s in samples], fraction, seed)[1])
+    lost = bare & possible.keys()
+    if not lost or 2 * len(lost) < len(possible):
+        return train, val, []
+    undone = {sample.group for sample in samples if sample.label in lost}
+    freed = [before.get(s.path, s) if s.group in undone else s for s in samples]
+    note = (
+        f"The photos of {_listed(sorted(lost, key=natural))} are copies of one another. They are "
+        "on both sides of the split, so validation scores may be too high. Add different photos."
+    )
+    return *_hold_out(freed, fraction, seed), [note]
 
 
 def _hold_out(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
 
+from fieldmark.data.layouts.merges import Merge, read_merges
 from fieldmark.errors import FieldmarkError
 
 Row = tuple[int, list[str]]  # line number, cells
@@ -59,12 +60,14 @@ def text_rows(file: Path, delimiter: str) -> Iterator[Row]:
         ) from error
 
 
-def workbook_rows(file: Path) -> dict[str, list[Row]]:
-    """The rows that are not empty, for each visible sheet."""
+def workbook_rows(file: Path) -> tuple[dict[str, list[Row]], dict[str, list[Merge]]]:
+    """For each visible sheet, the rows that are not empty, and the merged cells."""
     from openpyxl import load_workbook
+    from openpyxl.cell.read_only import EMPTY_CELL
 
     sheets: dict[str, list[Row]] = {}
-    cells = 0
+    merges: dict[str, list[Merge]] = {}
+    cells = merged = 0
     with file.open("rb") as stream:
         try:
             unpacked = sum(member.file_size for member in ZipFile(stream).infolist())
@@ -76,8 +79,15 @@ def workbook_rows(file: Path) -> dict[str, list[Row]]:
                     for line, row in enumerate(sheet.iter_rows(), start=1):
                         cells += len(row) or 1
                         _at_most(file, cells, MOST_CELLS, "cells")
-                        if any(shown := [_shown(cell) for cell in row]):
+                        shown = ["" if cell is EMPTY_CELL else _shown(cell) for cell in row]
+                        if any(shown):
                             rows.append((line, shown))
+                    merges[sheet.title] = []
+                    with sheet._get_source() as source:
+                        for merge in read_merges(source):
+                            merged += 1
+                            _at_most(file, merged, MOST_LINES, "merged cells")
+                            merges[sheet.title].append(merge)
         except (FieldmarkError, MemoryError):
             raise
         except Exception as error:  # openpyxl passes on whatever its zip and XML readers raise
@@ -85,7 +95,7 @@ def workbook_rows(file: Path) -> dict[str, list[Row]]:
                 f"{file} is not a readable workbook ({error}). "
                 "Save it again as xlsx without a password, or as CSV UTF-8."
             ) from error
-    return sheets
+    return sheets, merges
 
 
 def _at_most(file: Path, count: int, most: int, what: str) -> None:

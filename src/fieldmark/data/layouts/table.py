@@ -11,6 +11,7 @@ from fieldmark.data.dataset import Dataset, Sample, Split
 from fieldmark.data.files import listing
 from fieldmark.data.layouts.columns import Columns, identify, likeness
 from fieldmark.data.layouts.locate import Locator, rebase
+from fieldmark.data.layouts.merges import Merge, fill_merged
 from fieldmark.data.layouts.sheets import Row, check_text, text_rows, workbook_rows
 from fieldmark.data.names import counted, split_named, tidy
 from fieldmark.errors import FieldmarkError, some
@@ -67,8 +68,12 @@ def find(folder: Path) -> list[Path]:
 
 def read(file: Path, image_column: str | None, label_column: str | None) -> Dataset:
     chosen = {"image": image_column, "label": label_column}
-    header, rows, notes = _open(file, chosen)
+    header, rows, merges, notes = _open(file, chosen)
     columns = identify(file, header, chosen)
+    if merges:
+        rows = list(rows)
+        used = (columns.image, columns.label, columns.split, columns.group)
+        fill_merged(file, rows, merges, [column for column in used if column is not None])
     faults: _Faults = {}
     entries = list(_entries(rows, columns, faults))
     samples, more_notes = _samples(file.parent, entries, faults)
@@ -86,15 +91,18 @@ def read(file: Path, image_column: str | None, label_column: str | None) -> Data
     return dataset
 
 
-def _open(file: Path, chosen: dict[str, str | None]) -> tuple[Row, Iterable[Row], list[str]]:
-    """The header and the rows below it, from the sheet or separator that shows a header best."""
+def _open(
+    file: Path, chosen: dict[str, str | None]
+) -> tuple[Row, Iterable[Row], list[Merge], list[str]]:
+    """The header and what is below it, from the sheet or separator that shows a header best."""
     suffix = file.suffix.lower()
     if suffix in (".xlsx", ".xlsm"):
-        sheets = workbook_rows(file)
+        sheets, merges = workbook_rows(file)
         heads = {name: rows[:_HEADER_WITHIN] for name, rows in sheets.items()}
     elif suffix in (".csv", ".tsv", ".txt", ".tab"):
         check_text(file)
-        sheets, heads = {}, {mark: _head(text_rows(file, mark)) for mark in ",;\t"}
+        sheets, merges = {}, {}
+        heads = {mark: _head(text_rows(file, mark)) for mark in ",;\t"}
     else:
         raise FieldmarkError(
             f"{file} is not a CSV, TSV or xlsx table. Save a table in one of those formats, "
@@ -111,7 +119,8 @@ def _open(file: Path, chosen: dict[str, str | None]) -> tuple[Row, Iterable[Row]
     rows = sheets[key] if sheets else text_rows(file, key)
     unread = [f"'{name}'" for name in sheets if name != key and sheets[name]]
     notes = [f"Read the sheet '{key}', not {some(unread)}."] if unread else []
-    return header, (row for row in rows if row[0] > header[0]), notes
+    below = [merge for merge in merges.get(key, ()) if merge.top > header[0]]
+    return header, (row for row in rows if row[0] > header[0]), below, notes
 
 
 def _head(rows: Iterator[Row]) -> list[Row]:
