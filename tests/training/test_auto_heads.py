@@ -77,6 +77,7 @@ def test_a_later_step_must_gain_more_than_noise_on_the_same_photos():
     old = held_out([*range(10), *range(100, 200)], 200)
     assert compare(held_out([*range(50, 59)]), old, False) == (False, pytest.approx(0.01))
     assert compare(held_out([0, 1, 2]), old, False) == (True, pytest.approx(0.07))
+    assert compare(held_out([*range(50, 59)], 300), held_out([*range(10)], 300), False)[0]
 
 
 @given(

@@ -92,6 +92,7 @@ def test_a_slow_probe_shortens_the_tuning():
     left = 400 - 2 * plan.probe_seconds
     revised = plan.revised(2 * plan.probe_seconds, left)
     assert 0 < revised.epochs < plan.epochs
+    assert revised.rung.cached_views < plan.rung.cached_views  # views go before epochs run out
     assert 2 * revised.tuning_seconds <= left
     assert len(plan.revised(plan.probe_seconds, 1).steps()) == 1
 

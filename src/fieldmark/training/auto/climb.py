@@ -5,6 +5,8 @@ from dataclasses import asdict, replace
 from functools import cache, lru_cache, partial
 from typing import Any
 
+from torch import Tensor
+
 from fieldmark import progress
 from fieldmark.algorithms.auto import Auto, AutoOptions
 from fieldmark.algorithms.probe import Probe
@@ -13,6 +15,7 @@ from fieldmark.engine.loop import seed_torch
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.backbone import Backbone
 from fieldmark.options import names
+from fieldmark.parts.balance import class_weights
 from fieldmark.runs.config_file import config_text
 from fieldmark.runs.folder import PLAN, RunFolder
 from fieldmark.training.assembly import Workshop
@@ -27,6 +30,7 @@ from fieldmark.training.request import Request, Resolved
 from fieldmark.training.results import Finished, HeldOut, ship
 
 _AIM = 0.96  # of the budget: the rest is for start-up and a machine that slows down
+_FEW = 200  # held-out photos
 
 
 class Climb:
@@ -214,11 +218,18 @@ class Climb:
 
 
 def compare(new: HeldOut, old: HeldOut, balanced: bool) -> tuple[bool, float]:
-    """Whether `new` is better by more than its standard error, and its gain in top-1.
+    """Whether `new` is better, and its gain in top-1, on the photos that both start with.
 
-    Both start with the same photos; only those count.
+    The measure is the error rate plus the Brier score. On few photos, a gain must exceed its
+    standard error.
     """
     count = min(len(new.labels), len(old.labels))
     new, old = (HeldOut(*(part[:count] for part in each)) for each in (new, old))
-    gains = brier(old, balanced) - brier(new, balanced)
-    return bool(gains.mean() > gains.std(correction=0) / count**0.5), new.top1() - old.top1()
+    gains = _losses(old, balanced) - _losses(new, balanced)
+    margin = gains.std(correction=0) / count**0.5 if count < _FEW else 0
+    return bool(gains.mean() > margin), new.top1() - old.top1()
+
+
+def _losses(held: HeldOut, balanced: bool) -> Tensor:
+    weights = class_weights(held.labels) * len(held.labels) if balanced else 1
+    return brier(held, balanced) + weights * (held.logits.argmax(1) != held.labels)

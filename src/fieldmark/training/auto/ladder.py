@@ -27,11 +27,11 @@ class Rung:
 
 def rungs(backbone: str, size: int, pinned: Mapping[str, Any]) -> list[Rung]:
     """`pinned` is what the user gave; it holds on every rung."""
-    rung = Rung(backbone=backbone, size=size, blocks=2, cached_views=1, epochs=range(2, 7))
+    rung = Rung(backbone=backbone, size=size, blocks=2, cached_views=1, epochs=range(2, 9))
     ladder = [
         rung,
-        rung := replace(rung, cached_views=2, epochs=range(5, 11)),
-        rung := replace(rung, cached_views=3, epochs=range(10, 17)),
+        rung := replace(rung, cached_views=2, epochs=range(8, 12)),
+        rung := replace(rung, cached_views=3, epochs=range(11, 17)),
         rung := replace(rung, size=round(1.44 * size)),
         rung := replace(rung, blocks=4, cached_views=4),
         replace(rung, backbone=_LARGER.get(backbone, backbone)),

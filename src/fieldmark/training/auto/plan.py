@@ -93,13 +93,18 @@ class Plan:
         if self.rung is None:
             return self
         slowness = max(0.85, probe_seconds / self.probe_seconds)
-        allowed, rung = seconds_left / slowness + self.probe_seconds, self.rung
-        if "epochs" not in self.job.pinned:
-            rung = replace(rung, epochs=range(2, rung.epochs.stop))
-        plan = replace(self, rung=rung).within(allowed)
-        if plan.rung is None and "cached_views" not in self.job.pinned:
-            return replace(self, rung=replace(rung, cached_views=1)).within(allowed)
-        return plan
+        allowed, job = seconds_left / slowness + self.probe_seconds, self.job
+        ladder = [
+            r for r in rungs(job.backbone, job.size, job.pinned) if r.prefix == self.rung.prefix
+        ]
+        for rung in reversed(
+            ladder
+        ):  # a further view is no use without the epochs to learn from it
+            if (plan := replace(self, rung=rung).within(allowed)).rung:
+                return plan
+        shortest = ladder[0].epochs.start if "epochs" in job.pinned else 2
+        short = replace(ladder[0], epochs=range(shortest, ladder[0].epochs.stop))
+        return replace(self, rung=short).within(allowed)
 
     def final_epochs_within(self, seconds_left: float, epoch_seconds: float) -> int:
         """`epoch_seconds` is the tuning's true pace. Time that is left over goes in here."""
