@@ -52,14 +52,15 @@ def main() -> None:
         cases = {
             f"{shots}-shots-{n}": [*flags, "--shots", str(shots)] for n, flags in cases.items()
         }
-    for data in arguments.data:
-        for name, flags in cases.items():
+    for name, flags in cases.items():
+        measured = {}
+        for data in arguments.data:
             run = arguments.runs / f"{data.name.lower()}-{name}"
             if not (run / "measured.json").exists():
                 figures = measure(data, run, flags)
                 (run / "measured.json").write_text(json.dumps(figures))
-    measured = sorted(arguments.runs.glob("*/measured.json"))
-    save("budgets", {path.parent.name: json.loads(path.read_text()) for path in measured})
+            measured[data.name.lower()] = json.loads((run / "measured.json").read_text())
+        save(f"budget-{name}", measured)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from fieldmark.models.devices import has_bf16
+
 FOLDER = Path(__file__).parent / "results"
 
 
@@ -27,6 +29,7 @@ def save(name: str, figures: dict[str, Any]) -> None:
         "processor": platform.machine(),
         "cores": os.cpu_count(),
         "instructions": torch.backends.cpu.get_cpu_capability(),
+        "native_bf16": has_bf16(torch.device("cpu")),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "torch": torch.__version__,
     }

@@ -12,6 +12,23 @@ import timm  # noqa: E402
 import torch  # noqa: E402
 from fastai.vision import all as fastai  # noqa: E402
 
+from fieldmark.models.devices import has_bf16  # noqa: E402
+
+
+class Bf16(torch.nn.Module):
+    """fastai's own `to_bf16` serves CUDA alone."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def __getitem__(self, index: int) -> torch.nn.Module:
+        return self.model[index]
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(images.device.type, torch.bfloat16):
+            return self.model(images.as_subclass(torch.Tensor)).float()
+
 
 def dinov2_learner(loaders: fastai.DataLoaders) -> fastai.Learner:
     """`vision_learner` would look for timm's copy of these weights; these are fieldmark's own."""
@@ -44,7 +61,7 @@ def main(table: str, setup: str, device: str) -> None:
         learner = fastai.vision_learner(loaders, "resnet50.a1_in1k")
     if setup != "defaults":
         learner.model.to(memory_format=torch.channels_last)
-        learner = learner.to_bf16() if device == "cuda" else learner
+        learner.model = Bf16(learner.model) if has_bf16(torch.device(device)) else learner.model
     with learner.no_bar():
         learner.fine_tune(10, **({"base_lr": 5e-4} if setup == "dinov2" else {}))
         seconds = time.perf_counter() - started

@@ -185,6 +185,18 @@ def test_merged_cells_count_for_each_of_their_rows(merged):
     assert merged(rows, "B3:B6", "C4:C6", "D4:E6", "C7:D7") == clean
 
 
+@pytest.mark.parametrize("cells", [["#N/A", "g"], ["test", "#REF!"]])
+def test_an_error_cell_is_not_an_empty_split_or_group(merged, cells):
+    with pytest.raises(FieldmarkError, match=r"split or group: line 4 \(b\)"):
+        merged([["a", "x", None, None, "#N/A"], ["b", "x", *cells]])
+
+
+def test_formulas_that_were_never_worked_out_get_a_note(merged, tmp_path):
+    merged([["a", "x", "test", "=A3"], ["b", "x", "train", "=A4"]])
+    (note,) = (note for note in read_dataset(tmp_path).notes if "formulas" in note)
+    assert note.startswith("The group column is empty")
+
+
 def test_a_header_merged_downwards_is_no_row(merged):
     samples = merged([[], ["a", "x"]], "A2:A3", "B2:B3")
     assert samples == (Sample("a.jpg", "x"),)

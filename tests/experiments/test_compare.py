@@ -50,9 +50,7 @@ def study(data, tiny, tmp_path_factory):
 
 
 def test_a_cell_is_the_run_that_train_gives(study, data, tiny, tmp_path):
-    run = fieldmark.train(
-        data, tmp_path, method="ce", rate=0.5, seed=1, **tiny["cnn"]
-    )
+    run = fieldmark.train(data, tmp_path, method="ce", rate=0.5, seed=1, **tiny["cnn"])
     cells = [c for c in study.found["cells"] if (c["arm"], c["amount"]) == ("ce", "50%")]
     assert cells[1]["test"] == run.metrics["test"]
     assert cells[1]["extra"]["moved"] == fieldmark.evaluate(run, study.other)

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fieldmark
@@ -59,6 +60,30 @@ def test_uneven_classes_choose_the_epoch_by_balanced_accuracy(
     monkeypatch.setattr(Loop, "_validate", scripted)
     run = fieldmark.train(uneven, tmp_path, method="ce", balance=balance, **tiny["cnn"])
     assert run.metrics["kept_epoch"] == epoch
+
+
+@pytest.mark.parametrize("method", [{"method": "probe"}, {"steps": ["probe"]}])
+def test_a_photo_that_could_be_of_any_class_goes_less_to_the_commonest(method, tiny, tmp_path):
+    data = write_set(tmp_path / "data", train=(30, 6, 6), strays=30)  # all grey
+    shares = []
+    for balance in ("off", "on"):
+        run = fieldmark.train(data, tmp_path / balance, balance=balance, **method, **tiny["cnn"])
+        logits = load_file(run.folder / "outputs.safetensors")["val.logits"]
+        shares.append(logits.softmax(1)[:, 0].mean())
+    assert shares[0] > shares[1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "line"),
+    [
+        ({}, "crops of 50% or more (off: --set crop_area=1) and mirror flips (off:"),
+        ({"flip": False}, "crops of 50% or more (off: --set crop_area=1). Colours"),
+        ({"flip": False, "crop_area": 1}, "none."),
+    ],
+)
+def test_the_augmentation_in_force_is_printed(settings, line, photos, tiny, tmp_path, capsys):
+    fieldmark.train(photos, tmp_path, method="ce", **settings, **tiny["cnn"] | {"epochs": 1})
+    assert f"Augmentation: {line}" in capsys.readouterr().err
 
 
 def test_each_epoch_reaches_tensorboard_and_the_callback(photos, tiny, tmp_path):

@@ -53,9 +53,43 @@ def test_a_photo_deleted_in_mid_run_loses_nothing(gone, cache_mb, stops, tiny, t
     if stops:
         with pytest.raises(FieldmarkError, match=r"0\.png"):
             fieldmark.train(data, tmp_path / "run", **deleting)
+        assert (tmp_path / "run/checkpoint-tuning.pt").exists()
         photo.write_bytes(content)
     run = fieldmark.train(data, tmp_path / "run", **(settings if stops else deleting))
     assert run.model_path.read_bytes() == whole.model_path.read_bytes()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="no limit on a file's size")
+def test_a_disk_that_fills_in_mid_write_keeps_the_last_checkpoint(photos, tiny, tmp_path):
+    import resource
+
+    settings, limits = tiny["vit"] | {"method": "ce"}, resource.getrlimit(resource.RLIMIT_FSIZE)
+    whole, out = fieldmark.train(photos, tmp_path / "whole", **settings), tmp_path / "run"
+
+    def fill(_):
+        half = (out / "checkpoint-tuning.pt").stat().st_size // 2
+        resource.setrlimit(resource.RLIMIT_FSIZE, (half, limits[1]))
+
+    try:
+        with pytest.raises(FieldmarkError, match=r"Cannot write .*checkpoint"):
+            fieldmark.train(photos, out, on_epoch=fill, quiet=True, **settings)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    rows = []
+    resumed = fieldmark.train(photos, out, on_epoch=rows.append, **settings)
+    assert [row["epoch"] for row in rows] == [2]
+    assert resumed.model_path.read_bytes() == whole.model_path.read_bytes()
+
+
+def test_a_second_run_on_a_busy_folder_is_refused_and_the_first_goes_on(photos, tiny, tmp_path):
+    settings = tiny["cnn"] | {"method": "ce"}
+
+    def intrude(_):
+        with pytest.raises(FieldmarkError, match="Another training"):
+            fieldmark.train(photos, tmp_path, overwrite=True, seed=1, **settings)
+
+    first = fieldmark.train(photos, tmp_path, on_epoch=intrude, **settings)
+    assert "seed = 0" in (first.folder / "config.toml").read_text()
 
 
 def test_a_read_only_data_folder_is_left_as_it_was(tiny, tmp_path):

@@ -19,6 +19,10 @@ MOST_CHARACTERS = 100_000  # in a line
 MOST_CELLS = 20_000_000  # in a workbook, with the empty ones left of a filled one
 
 
+class ErrorCell(str):
+    """The empty text of a cell that shows an error such as #N/A."""
+
+
 def read_text(file: Path, remedy: str) -> str:
     try:
         return file.read_text(encoding="utf-8-sig")
@@ -108,8 +112,10 @@ def _at_most(file: Path, count: int, most: int, what: str) -> None:
 
 def _shown(cell: Any) -> str:
     value = cell.value
-    if value is None or cell.data_type == "e":  # an error such as #N/A is no label
+    if value is None:
         return ""
+    if cell.data_type == "e":
+        return ErrorCell()
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float) and re.fullmatch(r"0+(\.0+)?", cell.number_format):

@@ -12,7 +12,7 @@ from fieldmark.data.files import listing
 from fieldmark.data.layouts.columns import Columns, identify, likeness
 from fieldmark.data.layouts.locate import Locator, rebase
 from fieldmark.data.layouts.merges import Merge, fill_merged
-from fieldmark.data.layouts.sheets import Row, check_text, text_rows, workbook_rows
+from fieldmark.data.layouts.sheets import ErrorCell, Row, check_text, text_rows, workbook_rows
 from fieldmark.data.names import counted, split_named, tidy
 from fieldmark.errors import FieldmarkError, some
 
@@ -30,6 +30,7 @@ _WIDE = Fault(
 )
 _NO_IMAGE = Fault("No image", "Fill it in, or delete the row.")
 _NO_LABEL = Fault("No label", "Fill it in, or delete the row.")
+_ERROR = Fault("An error such as #N/A for the split or group", "Mend the formula, or type a value.")
 _SPLIT = Fault("Unknown split", "Write train, val or test, or remove the column.")
 _MISSING = Fault(
     "No such file",
@@ -76,6 +77,11 @@ def read(file: Path, image_column: str | None, label_column: str | None) -> Data
         fill_merged(file, rows, merges, [column for column in used if column is not None])
     faults: _Faults = {}
     entries = list(_entries(rows, columns, faults))
+    notes += [
+        f"The {role} column is empty. If it holds formulas, save the file in a spreadsheet program."
+        for role in ("split", "group")
+        if getattr(columns, role) is not None and not any(getattr(e, role) for e in entries)
+    ]
     samples, more_notes = _samples(file.parent, entries, faults)
     dataset = Dataset("table", file.parent, samples, (*notes, *columns.notes(), *more_notes))
     if faults:
@@ -147,6 +153,8 @@ def _entries(rows: Iterable[Row], columns: Columns, faults: _Faults) -> Iterator
             faults.setdefault(_NO_IMAGE, []).append((f"line {line}", ""))
         elif not tidied(label):
             faults.setdefault(_NO_LABEL, []).append((f"line {line} ({image})", image))
+        elif isinstance(split, ErrorCell) or isinstance(group, ErrorCell):
+            faults.setdefault(_ERROR, []).append((f"line {line} ({image})", image))
         else:
             path = image.replace("\\", "/")
             yield _Entry(line, path, tidied(label), tidied(split), tidied(group))
