@@ -53,14 +53,12 @@ def main() -> None:
             f"{shots}-shots-{n}": [*flags, "--shots", str(shots)] for n, flags in cases.items()
         }
     for name, flags in cases.items():
-        measured = {}
         for data in arguments.data:
             run = arguments.runs / f"{data.name.lower()}-{name}"
             if not (run / "measured.json").exists():
                 figures = measure(data, run, flags)
                 (run / "measured.json").write_text(json.dumps(figures))
-            measured[data.name.lower()] = json.loads((run / "measured.json").read_text())
-        save(f"budget-{name}", measured)
+            save(f"budget-{run.name}", json.loads((run / "measured.json").read_text()))
 
 
 if __name__ == "__main__":
