@@ -11,7 +11,8 @@ import fieldmark
 from fieldmark import FieldmarkError
 from fieldmark.engine.inputs import PrefixInputs
 from fieldmark.inference.model_file import read_model
-from fieldmark.training.auto import climb, steps
+from fieldmark.training.auto import climb, steps, witnesses
+from fieldmark.training.auto.heads import Solver
 from tests.photo_sets import snapshot, weights_of, write_set
 
 STEPS = ["probe blocks=2 cached_views=1", "protoreg-lp blocks=2 cached_views=2 epochs=3"]
@@ -32,6 +33,11 @@ def tuning_wins(monkeypatch):
     monkeypatch.setattr(climb, "compare", lambda *_: (True, 0))
 
 
+def learnt_head(folds, balanced):
+    solver = Solver(width=folds[0].train.features.shape[1], balanced=balanced, kind="learnt")
+    return solver, solver.held_out(folds)
+
+
 def options_of(run):
     return tomllib.loads((run.folder / "config.toml").read_text())["options"]
 
@@ -42,7 +48,8 @@ def test_it_is_the_default_and_its_config_repeats_it_without_a_clock(
     kind, hard, tiny, tmp_path, monkeypatch, capsys
 ):
     first = fieldmark.train(hard, tmp_path / "a", **tiny[kind])
-    assert (first.metrics["method"], first.metrics["test"]["top1"]) == ("auto", 1)
+    assert first.metrics["method"] == "auto"
+    assert first.metrics["test"]["top1"] > 0.8  # of three classes, after training on some strays
     assert "Plan for 10m; scoring the test photos and the report" in capsys.readouterr().err
     options = options_of(first)
     assert [step.split()[0] for step in options["steps"]] == ["probe", "protoreg-lp"]
@@ -69,10 +76,28 @@ def test_the_better_step_is_kept_and_learns_the_validation_photos(
     settings = tiny["vit"] | {"steps": STEPS}
     before = fieldmark.train(hard, tmp_path / "a", use_validation=False, **settings)
     after = fieldmark.train(hard, tmp_path / "b", **settings)
-    assert [len(each.loop.train) for each in assemblies] == [24, 24, 30][: 2 + tuned]
+    assert [len(each.loop.train) for each in assemblies] == [24, 24, 29][: 2 + tuned]
     pretrained = load_file(settings["backbone"])["norm.weight"]
     assert torch.equal(weights_of(after)["backbone.model.norm.weight"], pretrained) != tuned
     assert not torch.equal(weights_of(after)["head.weight"], weights_of(before)["head.weight"])
+
+
+@pytest.mark.usefixtures("one_fold", "tuning_wins")
+def test_the_last_tuning_leaves_the_model_no_surer_of_unseen_photos(
+    hard, tiny, tmp_path, monkeypatch, assemblies
+):
+    monkeypatch.setattr(witnesses, "_SHARE", 1)  # so that every validation photo stays unseen
+    monkeypatch.setattr(steps, "choose_for_tuned", learnt_head)
+    run = fieldmark.train(hard, tmp_path, steps=STEPS, final_epochs=30, **tiny["vit"])
+    unseen = [hard / path for path in assemblies[0].loop.val.inputs.pixels.paths]
+    model = fieldmark.load(run)
+    after = torch.tensor(
+        [[each["confidence"] for each in one.top] for one in model.predict(unseen)]
+    )
+    logits = load_file(tmp_path / "outputs.safetensors")["val.logits"]
+    before = read_model(run.model_path).calibration.probabilities(logits)
+    entropies = [torch.special.entr(each).sum(1).mean().item() for each in (before, after)]
+    assert entropies[1] == pytest.approx(entropies[0], rel=0.1)
 
 
 @pytest.mark.usefixtures("tuning_wins")

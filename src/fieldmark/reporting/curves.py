@@ -50,7 +50,7 @@ def provenance(run: SavedRun) -> str:
     dropped = [stage for stage in run.tuning_steps if stage not in kept]
     text = "The model is a head on the frozen backbone."
     if kept:
-        text = f"The model stems from {' or '.join(kept)}; its head may have been solved anew."
+        text = f"The model stems from the tuning of {' or '.join(kept)}."
     if dropped:
         text += f" The tuning of {' and '.join(dropped)} was tried and not kept."
     return text

@@ -1,6 +1,7 @@
 """Cross-validation folds that start with the run's own validation split."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from hashlib import blake2b
 
@@ -11,16 +12,11 @@ _MORE = 4  # the training photos are dealt into this many
 
 def make_folds(splits: Splits, seed: int) -> list[Splits]:
     """No photo is held out twice, a group stays whole, and every fold trains on every class."""
-    units: dict[tuple[bool, str], list[Sample]] = {}
-    for sample in splits.train:
-        key = (False, sample.path) if sample.group is None else (True, sample.group)
-        units.setdefault(key, []).append(sample)
     sizes = Counter(sample.label for sample in splits.train)
     held: list[set[Sample]] = [set() for _ in range(_MORE)]
     counts: list[Counter[str]] = [Counter() for _ in range(_MORE)]
     in_val = {sample.group for sample in splits.val} - {None}
-    for key in sorted(units, key=lambda key: blake2b(ascii((seed, key)).encode()).digest()):
-        unit = units[key]
+    for unit in shuffled_units(splits.train, seed):
         labels = Counter(sample.label for sample in unit)
         fold = min(range(_MORE), key=lambda k: (sum(counts[k][n] for n in labels), len(held[k])))
         leaves_some = all(counts[fold][name] + n < sizes[name] for name, n in labels.items())
@@ -37,6 +33,16 @@ def make_folds(splits: Splits, seed: int) -> list[Splits]:
         if photos
     ]
     return [splits, *others]
+
+
+def shuffled_units(samples: Sequence[Sample], seed: int) -> list[list[Sample]]:
+    """Groups and single photos, in an order that does not depend on how they were listed."""
+    units: dict[tuple[bool, str], list[Sample]] = {}
+    for sample in samples:
+        key = (False, sample.path) if sample.group is None else (True, sample.group)
+        units.setdefault(key, []).append(sample)
+    order = sorted(units, key=lambda key: blake2b(ascii((seed, key)).encode()).digest())
+    return [units[key] for key in order]
 
 
 def enough(folds: list[Splits], photos: int) -> list[Splits]:

@@ -38,6 +38,10 @@ class Fold:
             self._fitted[width] = Discriminant(features[:, :width], labels, self.classes)
         return self._fitted[width]
 
+    def joined(self) -> Labelled:
+        assert self.held is not None
+        return Labelled(*map(torch.cat, zip(self.train, self.held, strict=True)))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Solver:
@@ -69,9 +73,9 @@ class Solver:
         weight = weight @ whitening.T
         return weight, bias - weight @ centre
 
-    def head(self, fold: Fold) -> nn.Linear:
+    def head(self, fold: Fold, factor: float = 1) -> nn.Linear:
         head = nn.Linear(self.width, fold.classes, device="meta")
-        head.weight, head.bias = map(nn.Parameter, self.solve(fold))
+        head.weight, head.bias = (nn.Parameter(factor * part) for part in self.solve(fold))
         return head
 
     def held_out(self, folds: Sequence[Fold]) -> HeldOut:

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from fieldmark.algorithms.protoreg_lp import ProtoRegLP
 from fieldmark.data.dataset import Sample, Splits
 from fieldmark.data.views import Preprocessing
 from fieldmark.engine.feed import Feed
+from fieldmark.evaluation.calibration import calibrate
 from fieldmark.evaluation.novelty import class_means
 from fieldmark.inference.scoring import Outputs
 from fieldmark.models.backbone import Backbone
@@ -23,6 +22,7 @@ from fieldmark.training.auto.heads import (
     choose_for_frozen,
     choose_for_tuned,
 )
+from fieldmark.training.auto.witnesses import choose_witnesses, softening
 from fieldmark.training.request import Resolved
 from fieldmark.training.results import Finished, HeldOut
 
@@ -57,6 +57,7 @@ class Steps:
         self.everything = replace(splits, train=splits.train + splits.val, val=())
         self.folds = make_folds(splits, seed) if use_validation and splits.val else [splits]
         self.tuning_folds = enough(self.folds, _FOR_TUNED)
+        self.witnesses = choose_witnesses(splits, seed)
 
     def frozen(self, backbone: Backbone, resolved: Resolved) -> Step:
         wide = backbone.with_patches() or backbone
@@ -114,7 +115,7 @@ class Steps:
         return is_protoreg and self.use_validation and bool(self.splits.val)
 
     def continued(self, step: Step, epochs: int) -> tuple[Finished, list[dict[str, Any]]]:
-        """Tune the step's backbone on, in place, on every photo. Its calibration stays."""
+        """Tune the step's backbone on, in place, on all photos but the witnesses."""
         assert step.trained is not None
         net, resolved = step.trained.net, step.trained.resolved
         settings = replace(
@@ -124,12 +125,26 @@ class Steps:
             head_lr=_FINAL_RATE * resolved.settings.head_lr,
         )
         resolved = replace(resolved, method=_Continued, settings=settings)
-        assembly = self.workshop.assemble(resolved, net.backbone, self.everything, net.head)
+        others = tuple(sample for sample in self.everything.train if sample not in self.witnesses)
+        splits = replace(self.everything, train=others)
+        assembly = self.workshop.assemble(resolved, net.backbone, splits, net.head)
         history = assembly.fit("final").outcome.history
-        photos = _encoded(assembly.loop.train, assembly.method.net)
-        head = step.solver.head(Fold(photos, None, self.classes, net.head))
+        photos, factor = _encoded(assembly.loop.train, assembly.method.net), 1.0
+        if self.witnesses:
+            splits = replace(splits, val=self.witnesses)
+            unseen = self.workshop.assemble(resolved, net.backbone, splits, net.head).loop.val
+            fold = Fold(photos, _encoded(unseen, assembly.method.net), self.classes, net.head)
+            photos, factor = fold.joined(), self._softening(step, fold)
+        head = step.solver.head(Fold(photos, None, self.classes, net.head), factor)
         prototypes = class_means(*photos, self.classes)
         return replace(step.finished, net=Net(net.backbone, head), prototypes=prototypes), history
+
+    def _softening(self, step: Step, witnessed: Fold) -> float:
+        held = step.finished.held_out
+        assert held is not None
+        before = held.logits[[self.splits.val.index(sample) for sample in self.witnesses]]
+        after, temperature = step.solver.held_out([witnessed]).logits, calibrate(*held).temperature
+        return softening(before / temperature, after / temperature)
 
     def _finished(
         self,
@@ -146,7 +161,7 @@ class Steps:
             features, labels = own.held
             val = Outputs(held.logits[: len(labels)], features[:, : solver.width], labels)
             if self.use_validation:
-                photos = Labelled(*map(torch.cat, zip(own.train, own.held, strict=True)))
+                photos = own.joined()
         head = solver.head(Fold(photos, None, self.classes, own.learnt))
         return Finished(
             net=Net(net.backbone, head, net.neck),
