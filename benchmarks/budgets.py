@@ -1,8 +1,8 @@
 """`fieldmark train` with no options but its budget. Run it on an idle Linux machine; it resumes.
 
-    python -m benchmarks.budgets RUNS DATA... [--budgets 2m 10m 30m] [--shots 5]
+    python -m benchmarks.budgets RUNS DATA... [--budgets probe 2m 10m 30m] [--shots 5]
 
-With --shots, `probe` is run on the same photos too.
+In place of a budget, `probe` runs that method on the same photos.
 """
 
 import argparse
@@ -43,12 +43,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", type=Path)
     parser.add_argument("data", type=Path, nargs="+")
-    parser.add_argument("--budgets", nargs="+", default=["2m", "10m", "30m"])
+    parser.add_argument("--budgets", nargs="+", default=["probe", "2m", "10m", "30m"])
     parser.add_argument("--shots", type=int)
     arguments = parser.parse_args()
-    cases = {budget: ["--budget", budget] for budget in arguments.budgets}
+    cases = {n: ["--method" if n == "probe" else "--budget", n] for n in arguments.budgets}
     if shots := arguments.shots:
-        cases["probe"] = ["--method", "probe"]
         cases = {
             f"{shots}-shots-{n}": [*flags, "--shots", str(shots)] for n, flags in cases.items()
         }

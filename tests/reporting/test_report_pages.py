@@ -310,7 +310,7 @@ def test_of_two_tunings_the_models_own_is_told_apart(runs, tmp_path, method, kep
     (run / "config.toml").write_text(f"[options]\nsteps = {json.dumps(plan)}")
     write_model(run / "model.safetensors", replace(read_model(runs[1]), method=method))
     assert [row["stage"] for row in SavedRun(run).kept_history] == kept
-    assert f"stems from {kept[-1]};" in curves.provenance(SavedRun(run))
+    assert f"stems from the tuning of {kept[-1]}." in curves.provenance(SavedRun(run))
 
 
 def test_only_an_earlier_report_is_replaced(tmp_path):
