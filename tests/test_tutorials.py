@@ -16,7 +16,7 @@ from tests.photo_sets import write_set
 ROOT = Path(__file__).parents[1]
 
 
-def follow(page, tiny, monkeypatch):
+def follow(page, tiny, monkeypatch, python=True):
     """Run each block in the working folder; return the commands that fieldmark ran."""
     small = {key: tiny["cnn"][key] for key in ("backbone", "architecture", "size")}
     sets = [f"--set={key}={value}" for key, value in (small | {"epochs": 1}).items()]
@@ -30,9 +30,9 @@ def follow(page, tiny, monkeypatch):
     ):
         if name:
             Path(name).write_text(code)
-        elif kind == "python":
+        elif kind == "python" and python:
             exec(code, names)
-        else:
+        elif kind != "python":
             for line in code.replace("\\\n", " ").splitlines():
                 program, *words = shlex.split(line, comments=True)
                 if program == "fieldmark":
@@ -72,6 +72,15 @@ def test_the_page_on_predicting_runs_as_written(trained, photos, tiny, tmp_path,
     shutil.copy(photos / "test/red/0.png", "new.jpg")
     ran = follow(ROOT / "docs/predicting.md", tiny, monkeypatch)
     assert ran == ["predict", "predict", "evaluate"]
+
+
+def test_the_commands_on_shipping_run_as_written(trained, photos, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(trained, "runs/moths")
+    shutil.copytree(photos / "test/red", "new-moths/scarlet")
+    ran = follow(ROOT / "docs/shipping.md", tiny, monkeypatch, python=False)
+    assert ran == ["add", "export", "export"]
+    assert "scarlet" in fieldmark.load("moths-2.safetensors").classes
 
 
 def test_the_reference_names_the_whole_public_api():
