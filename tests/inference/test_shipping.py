@@ -30,6 +30,7 @@ from fieldmark.inference.scoring import labelled_outputs
 from fieldmark.models.loading import load_backbone
 from fieldmark.models.net import Net
 from fieldmark.parts.front_door import FrontDoor
+from fieldmark.parts.discriminant import Discriminant
 from fieldmark.parts.logistic import fit_logistic
 from tests.photo_sets import snapshot, write_photo
 from tests.support import seeded
@@ -219,6 +220,26 @@ def test_new_rows_compete_fairly_at_any_scale_of_the_features(scale, has_bias):
     is_old = labels < 16
     assert right[is_old].mean() > (before.argmax(1) == labels)[is_old].float().mean() - 0.03
     assert right[~is_old].mean() > nearest[~is_old].mean() - 0.05
+
+
+def test_new_rows_look_where_the_old_ones_learnt_to():
+    rng = torch.Generator().manual_seed(0)
+    marks, pose = torch.arange(48) < 12, torch.arange(48) >= 12
+    centres = torch.randn(20, 48, generator=rng) * marks
+
+    def draw(classes, each):
+        labels = torch.tensor(classes).repeat(each)
+        noise = torch.randn(len(labels), 48, generator=rng) * (0.4 * marks + 2 * pose)
+        return centres[labels] + noise, labels
+
+    (old, old_labels), (new, new_labels) = draw(range(16), 40), draw(range(16, 20), 5)
+    head = Discriminant(old, old_labels, 16).head(0.03)
+    rows = fit_new_rows(*head, class_means(old, old_labels, 16), new, new_labels - 16)
+    features, labels = draw(range(16, 20), 200)
+    right = torch.cat([linear(features, *head), linear(features, *rows)], 1).argmax(1) == labels
+    means = class_means(torch.cat([old, new]), torch.cat([old_labels, new_labels]), 20)
+    nearest = torch.cdist(features, means).argmin(1) == labels
+    assert right.float().mean() > nearest.float().mean() + 0.3
 
 
 def test_the_docs_onnx_example_gives_our_answers_from_the_files(

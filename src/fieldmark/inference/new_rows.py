@@ -1,6 +1,6 @@
 """Rows of a linear head for new classes, fitted without the old classes' photos.
 
-Each old class is stood in for by its prototype plus the ways in which the new photos differ from
+Every class is stood in for by its prototype plus the ways in which the new photos differ from
 their own means, after Petit et al., "FeTrIL", WACV 2023. The old rows stay as they are.
 """
 
@@ -11,9 +11,9 @@ from torch.nn.functional import cross_entropy, linear, pad
 from fieldmark.evaluation.novelty import class_means
 
 _L2 = 1e-3
-_OLD_WEIGHT = 4  # of an old class against a new one, as stand-ins are easier than real photos
+_ALONG_OLD_ROWS = 3  # how much more freely a new row moves in those directions
 _STAND_INS = 64  # the most for one class
-_ALL_STAND_INS = 16_384  # the most for all, which bounds the memory
+_ALL_STAND_INS = 16_384  # the most for the old or the new classes, which bounds the memory
 
 
 def fit_new_rows(
@@ -24,21 +24,27 @@ def fit_new_rows(
     `weight` and `bias` are the old head's, scaled so that its softmax is calibrated.
     """
     classes = int(labels.max()) + 1
-    stand_ins = _stand_ins(prototypes, features, labels)
-    points = torch.cat([stand_ins, features])
-    targets = pad(labels + 1, (len(stand_ins), 0))  # 0: any old class
+    means, counts = class_means(features, labels, classes), labels.bincount()[labels, None]
+    # A mean lies close to its own photos, so these are widened.
+    residuals = (features - means[labels]) * (counts / (counts - 1).clamp_min(1)).sqrt()
+    old, new = _stand_ins(prototypes, residuals), _stand_ins(means, residuals)
+    points = torch.cat([old, new, features])
+    of_new = torch.arange(classes).repeat_interleave(len(new) // classes)
+    targets = pad(torch.cat([of_new, labels]) + 1, (len(old), 0))  # 0: any old class
     shares = 1 / targets.bincount()
-    shares[0] *= _OLD_WEIGHT * len(prototypes)
+    shares[0] *= len(prototypes)
 
-    # The new rows start as the mean old row, and move in units of the prototypes' spread.
+    # The new rows start as the mean old row, and move in units of the prototypes' spread. What
+    # told the old classes apart is likely to tell the new ones too.
     start_weight, start_bias = weight.mean(0), bias.mean()
-    any_old = linear(points, weight - start_weight, bias - start_bias).logsumexp(1, keepdim=True)
-    centre = prototypes.mean(0)
-    spread = (prototypes - centre).square().sum(1).mean().sqrt().clamp_min(1e-6)
-    unit = (points - centre) / spread
+    rows, centre = weight - start_weight, prototypes.mean(0)
+    any_old = linear(points, rows, bias - start_bias).logsumexp(1, keepdim=True)
+    along = rows * _ALONG_OLD_ROWS / _spread(linear(prototypes - centre, rows))
+    directions = torch.cat([torch.eye(len(centre)) / _spread(prototypes - centre), along])
+    points -= centre
 
     with torch.enable_grad():
-        move = torch.zeros(classes, len(centre), requires_grad=True)
+        move = torch.zeros(classes, len(directions), requires_grad=True)
         offset = torch.zeros(classes, requires_grad=True)
         optimiser = torch.optim.LBFGS(
             [move, offset], max_iter=100, history_size=10, line_search_fn="strong_wolfe"
@@ -46,21 +52,22 @@ def fit_new_rows(
 
         def objective() -> Tensor:
             optimiser.zero_grad()
-            logits = torch.cat([any_old, linear(unit, move, offset)], 1)
+            logits = torch.cat([any_old, linear(points, move @ directions, offset)], 1)
             loss = cross_entropy(logits, targets, shares, reduction="sum")
             loss = loss + _L2 / 2 * move.square().sum()
             loss.backward()
             return loss.detach()
 
         optimiser.step(objective)
-    moved = move.detach() / spread
+    moved = move.detach() @ directions
     return start_weight + moved, start_bias + offset.detach() - moved @ centre
 
 
-def _stand_ins(prototypes: Tensor, features: Tensor, labels: Tensor) -> Tensor:
-    counts = labels.bincount()[labels, None]
-    residuals = features - class_means(features, labels, int(labels.max()) + 1)[labels]
-    residuals *= (counts / (counts - 1).clamp_min(1)).sqrt()  # a mean lies close to its own photos
+def _spread(centred: Tensor) -> Tensor:
+    return centred.square().sum(1).mean().sqrt().clamp_min(1e-6)
+
+
+def _stand_ins(prototypes: Tensor, residuals: Tensor) -> Tensor:
     each = max(1, min(len(residuals), _STAND_INS, _ALL_STAND_INS // len(prototypes)))
     order = torch.randperm(len(residuals), generator=torch.Generator().manual_seed(0))
     dealt = order[torch.arange(len(prototypes) * each) % len(residuals)]
