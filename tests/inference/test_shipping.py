@@ -29,8 +29,8 @@ from fieldmark.inference.new_rows import fit_new_rows
 from fieldmark.inference.scoring import labelled_outputs
 from fieldmark.models.loading import load_backbone
 from fieldmark.models.net import Net
-from fieldmark.parts.front_door import FrontDoor
 from fieldmark.parts.discriminant import Discriminant
+from fieldmark.parts.front_door import FrontDoor
 from fieldmark.parts.logistic import fit_logistic
 from tests.photo_sets import snapshot, write_photo
 from tests.support import seeded
