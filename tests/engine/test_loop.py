@@ -49,7 +49,10 @@ def test_two_devices_train_as_one_does_and_count_each_photo_once(photos, tiny, t
     torch.testing.assert_close(weights_of(two), weights_of(one))
     outputs = [load_file(run.folder / "outputs.safetensors") for run in (one, two)]
     assert len(outputs[1]["val.logits"]) == 3  # not a multiple of two
-    torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-4)
+    assert outputs[0].keys() == outputs[1].keys()
+    for name, value in outputs[0].items():
+        step = torch.finfo(torch.half).eps if name.endswith("features") else 1e-4  # as stored
+        torch.testing.assert_close(outputs[1][name], value, rtol=step, atol=1e-4)
 
 
 @pytest.mark.parametrize(
