@@ -37,7 +37,9 @@ def predict(
     """Label photos. One that cannot be read is reported, and the rest are still labelled."""
     from fieldmark import progress
     from fieldmark.inference.spreadsheet import spreadsheet
+    from fieldmark.models.devices import keep_freed_memory
 
+    keep_freed_memory()  # it is process-wide, so `load` leaves it alone
     loaded = fieldmark.load(
         model, device=device or "auto", coverage=coverage, unknown_rate=unknown_rate
     )
