@@ -36,8 +36,9 @@ def main() -> None:
             figures = measure(scratch, arguments.data[0], arguments.rounds)
             save(f"peers-{name}-{arguments.device}", figures)
     for data in arguments.data if "accuracy" in arguments.parts else ():
-        figures = accuracy.compare(scratch, data.resolve(), arguments.fastai)
-        save(f"peers-accuracy-{data.name.lower()}-{arguments.device}", figures)
+        for setup in arguments.fastai:
+            figures = accuracy.compare(scratch, data.resolve(), setup)
+            save(f"peers-accuracy-{data.name.lower()}-{setup}-{arguments.device}", figures)
 
 
 if __name__ == "__main__":

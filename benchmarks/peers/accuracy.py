@@ -3,7 +3,6 @@
 import csv
 import json
 import tempfile
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,15 +17,12 @@ SETUPS = ("defaults", "best", "dinov2")
 START_UP = 8  # seconds for imports, which a budget does not cover
 
 
-def compare(scratch: Scratch, data: Path, setups: Sequence[str]) -> dict[str, Any]:
-    figures = {}
-    for setup in setups:
-        name = f"{data.name}-{setup}"
-        theirs = scratch.once(f"fastai-{name}", partial(fastai, scratch, data, setup))
-        budget = max(1, round(theirs["seconds"] / 10) - START_UP)
-        ours = scratch.once(f"fieldmark-{name}", partial(fieldmark, scratch, data, budget))
-        figures[setup] = {"fastai": theirs, "fieldmark": ours}
-    return figures
+def compare(scratch: Scratch, data: Path, setup: str) -> dict[str, Any]:
+    name = f"{data.name}-{setup}"
+    theirs = scratch.once(f"fastai-{name}", partial(fastai, scratch, data, setup))
+    budget = max(1, round(theirs["seconds"] / 10) - START_UP)
+    ours = scratch.once(f"fieldmark-{name}", partial(fieldmark, scratch, data, budget))
+    return {"fastai": theirs, "fieldmark": ours}
 
 
 def fastai(scratch: Scratch, data: Path, setup: str) -> dict[str, Any]:
