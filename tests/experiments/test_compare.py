@@ -12,6 +12,7 @@ from fieldmark import FieldmarkError
 from fieldmark.algorithms.ce import CE
 from fieldmark.cli.main import app
 from fieldmark.experiments import tasks
+from fieldmark.experiments.cells import resolve
 from fieldmark.experiments.study import Arm, Benchmark, Study, grid
 from tests.photo_sets import snapshot
 from tests.study_sets import untimed, write_close_set
@@ -226,6 +227,21 @@ def test_bad_input_is_refused_before_any_work(changes, words, data, tiny, tmp_pa
     with pytest.raises(FieldmarkError, match=words):
         fieldmark.compare(data, tmp_path / "out", **{"methods": "ce", **tiny["cnn"], **changes})
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("recipes", "shared", "fraction"),
+    [
+        (["none", "concept-tuning-paper"], {}, 0.2),
+        (["concept-tuning-paper", "protoreg-paper"], {}, 0.2),
+        (["concept-tuning-paper", "concept-tuning-paper-cars"], {}, 0),
+        (["none", "concept-tuning-paper"], {"val_fraction": 0.1}, 0.1),
+    ],
+)
+def test_methods_with_their_own_recipes_hold_out_the_same_share(recipes, shared, fraction):
+    arms = [Arm(recipe, {"method": "ce", "recipe": recipe}) for recipe in recipes]
+    cells = grid(arms, [Benchmark("d", Path("d"))], seeds=[0, 1], settings=shared)
+    assert [resolve(cell.settings).settings.val_fraction for cell in cells] == [fraction] * 4
 
 
 def test_another_test_set_is_checked_against_the_classes(data, tiny, tmp_path):

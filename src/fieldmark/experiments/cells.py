@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -124,7 +124,7 @@ def grid(
             )
         )
     refuse_repeats(map(str, cells), "The study has")
-    return cells
+    return _validating_alike(cells)
 
 
 def request(given: Mapping[str, Any]) -> Request:
@@ -150,6 +150,21 @@ def amount_name(shots: int | None, rate: float | None) -> str:
 def refuse_repeats(names: Iterable[str], opening: str) -> None:
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise FieldmarkError(f"{opening} {twice[0]} twice. Give each once.")
+
+
+def _validating_alike(cells: list[Cell]) -> list[Cell]:
+    """An arm's own recipe may hold fewer photos out, and would then train on more than the rest."""
+    fractions = [resolve(cell.settings).settings.val_fraction for cell in cells]
+    largest: dict[tuple[str, str], float] = {}
+    for cell, fraction in zip(cells, fractions, strict=True):
+        place = cell.dataset, cell.amount
+        largest[place] = max(fraction, largest.get(place, 0))
+    return [
+        cell
+        if fraction == (shared := largest[cell.dataset, cell.amount])
+        else replace(cell, settings={**cell.settings, "val_fraction": shared})
+        for cell, fraction in zip(cells, fractions, strict=True)
+    ]
 
 
 def _layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
