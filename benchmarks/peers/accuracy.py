@@ -10,8 +10,8 @@ from typing import Any
 from benchmarks.peers.scratch import Scratch
 from fieldmark.data.layouts import read_dataset
 
-# best: squashed photos, its augmentation, batch 16, channels-last, bf16 where it is native, and
-# next to no photos held out.
+# best: squashed photos, its augmentation, batch 16, channels-last, bf16 where it is native, our
+# allocator settings, and next to no photos held out.
 # dinov2: the same, on our backbone.
 SETUPS = ("defaults", "best", "dinov2")
 START_UP = 8  # seconds for imports, which a budget does not cover

@@ -12,7 +12,7 @@ import timm  # noqa: E402
 import torch  # noqa: E402
 from fastai.vision import all as fastai  # noqa: E402
 
-from fieldmark.models.devices import has_bf16  # noqa: E402
+from fieldmark.models.devices import has_bf16, keep_freed_memory  # noqa: E402
 
 
 class Bf16(torch.nn.Module):
@@ -60,6 +60,7 @@ def main(table: str, setup: str, device: str) -> None:
     else:
         learner = fastai.vision_learner(loaders, "resnet50.a1_in1k")
     if setup != "defaults":
+        keep_freed_memory()
         learner.model.to(memory_format=torch.channels_last)
         learner.model = Bf16(learner.model) if has_bf16(torch.device(device)) else learner.model
     with learner.no_bar():
