@@ -101,7 +101,7 @@ def grid(
         )
     if not 0 <= trials <= MOST_TRIALS:
         raise FieldmarkError(f"--trials must be from 0 to {MOST_TRIALS:,}, not {trials}.")
-    cells = []
+    cells, fractions = [], []
     for seed, benchmark, amount, arm in product(seeds, benchmarks, amounts, arms):
         shared = _layered(settings or {}, benchmark.settings, amount)
         place = {"data": benchmark.path, "seed": seed}
@@ -112,6 +112,7 @@ def grid(
                 "and labels. Give that for the whole study."
             )
         resolved = resolve(given).settings
+        fractions.append(resolved.val_fraction)
         cells.append(
             Cell(
                 arm=arm.name,
@@ -124,7 +125,7 @@ def grid(
             )
         )
     refuse_repeats(map(str, cells), "The study has")
-    return _validating_alike(cells)
+    return _validating_alike(cells, fractions)
 
 
 def request(given: Mapping[str, Any]) -> Request:
@@ -152,9 +153,8 @@ def refuse_repeats(names: Iterable[str], opening: str) -> None:
         raise FieldmarkError(f"{opening} {twice[0]} twice. Give each once.")
 
 
-def _validating_alike(cells: list[Cell]) -> list[Cell]:
+def _validating_alike(cells: list[Cell], fractions: list[float]) -> list[Cell]:
     """An arm's own recipe may hold fewer photos out, and would then train on more than the rest."""
-    fractions = [resolve(cell.settings).settings.val_fraction for cell in cells]
     largest: dict[tuple[str, str], float] = {}
     for cell, fraction in zip(cells, fractions, strict=True):
         place = cell.dataset, cell.amount
