@@ -5,9 +5,9 @@
 DATA holds birds/CUB_200_2011, aircraft, cars and waterbirds. Killed and started again, it goes on
 where it was. With --report it trains nothing, and judges what is finished so far.
 
-In order, with the share of the time: four trials for each method on the cars' validation photos,
-whose winner then serves on every set (18%); 15% of the photos and ProtoReg's ablation, seed by seed
-(56%); all the photos, for plain tuning and both ProtoRegs (26%).
+In order, with the share of the time: four trials for each method on the aircraft's validation
+photos, whose winner then serves on every set (18%); 15% of the photos and ProtoReg's ablation, seed
+by seed (56%); all the photos, for plain tuning and both ProtoRegs (26%).
 """
 
 import argparse
@@ -27,10 +27,17 @@ from fieldmark.experiments.study import Arm, Benchmark, Cell, Result, Study, gri
 from fieldmark.experiments.summary import photo_scores, summarise
 from fieldmark.experiments.tables import Table
 
-SETTINGS = {"backbone": "resnet18.a1_in1k", "size": 128, "epochs": 6, "balance": "off"}
+SETTINGS = {
+    "backbone": "resnet18.a1_in1k",
+    "size": 128,
+    "epochs": 6,
+    "balance": "off",
+    "precision": "fp32",  # on whichever machine resumes it
+}
 LOW = {"rate": 0.15, "steps_per_epoch": 20}  # or 15% of the cars would get only 30 steps
 FULL = {"rate": 1.0}
 SETS = ("birds", "aircraft", "cars")
+TUNED_ON = "aircraft"  # the cars have too few validation photos, and ImageNet knows the birds
 # Of the other baselines, the last two did best on the spare photos of `benchmarks.few_shot`.
 METHODS = (
     "ce",
@@ -187,7 +194,7 @@ def tuned(arguments: argparse.Namespace, method: str, settings: Mapping[str, Any
             raise SystemExit(f"Nothing to report yet: {method} is still to be tuned.")
         return json.loads((out / "results.json").read_text())
     search = {"method": method, "trials": arguments.trials, "ray": arguments.ray}
-    return fieldmark.tune(arguments.data / "cars", out, **search, **LOW | settings)
+    return fieldmark.tune(arguments.data / TUNED_ON, out, **search, **LOW | settings)
 
 
 def main() -> None:
