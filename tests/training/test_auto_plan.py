@@ -1,11 +1,16 @@
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fieldmark.algorithms.auto import AutoOptions
+from fieldmark.models.loading import load_backbone
 from fieldmark.training.auto.ladder import read_step
 from fieldmark.training.auto.plan import Job, make_plan
-from fieldmark.training.auto.speed import Speed
+from fieldmark.training.auto.speed import Speed, measure
 
 
 def modelled(rung):
@@ -101,3 +106,21 @@ def test_a_slow_probe_shortens_the_tuning():
 def test_the_last_step_takes_no_more_time_than_is_left(left, pace):
     epochs = plan_for(400).final_epochs_within(left, pace)
     assert epochs == 0 or epochs * pace * 500 / 400 <= left
+
+
+def test_in_bf16_the_slow_first_pass_of_a_shape_is_not_taken_for_the_pace(monkeypatch):
+    clock, seen = [0.0], set()
+
+    def tick(module, inputs):
+        kind = module, inputs[0].shape, torch.is_grad_enabled()
+        clock[0] += len(inputs[0]) * (1 if kind in seen else 10)
+        seen.add(kind)
+
+    backbone = load_backbone("resnet18", size=32, pretrained=False)
+    for part in (parts := backbone.split(2)):
+        part.register_forward_pre_hook(tick)
+    monkeypatch.setattr(backbone, "split", lambda _: parts)
+    timer = SimpleNamespace(perf_counter=lambda: clock[0])
+    monkeypatch.setattr("fieldmark.training.auto.speed.time", timer)
+    worker = SimpleNamespace(device=torch.device("cpu"), bf16=True, autocast=nullcontext)
+    assert measure(backbone, 2, 16, worker)[:3] == (1, 1, 1)

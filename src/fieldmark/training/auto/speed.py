@@ -28,10 +28,12 @@ def measure(backbone: Backbone, blocks: int, batch_size: int, worker: Worker) ->
     prefix, top = backbone.split(blocks) or (nn.Identity(), backbone)
     side, count = backbone.inputs.size, inference_batch(worker.device)
     images = torch.randn(count, side, side, 3, device=worker.device).permute(0, 3, 1, 2)
+    # On a GPU, or in bf16, the first pass of a shape can take twice as long as the next. A CPU in
+    # fp32 loses far less, and a whole pass to warm it would be dear in a short budget.
+    prepares_shapes = worker.bf16 or worker.device.type != "cpu"
 
     def timed(function: Callable[[Tensor], Tensor], inputs: Tensor) -> tuple[float, Tensor]:
-        # A GPU tunes its kernels to each shape; a CPU only needs its threads started.
-        for rows in (inputs[:2] if worker.device.type == "cpu" else inputs, inputs):
+        for rows in (inputs if prepares_shapes else inputs[:2], inputs):
             started = time.perf_counter()
             with worker.autocast():
                 output = function(rows)
