@@ -5,9 +5,9 @@
 DATA holds birds/CUB_200_2011, aircraft, cars and waterbirds. Killed and started again, it goes on
 where it was. With --report it trains nothing, and judges what is finished so far.
 
-In order, with the share of the time: four trials for each method on the aircraft's validation
-photos, whose winner then serves on every set (18%); 15% of the photos and ProtoReg's ablation, seed
-by seed (56%); all the photos, for plain tuning and both ProtoRegs (26%).
+In order: four trials for each method on the aircraft's validation photos, whose winner then serves
+on every set (an hour); 15% of the photos and ProtoReg's ablation, seed by seed (three and a half);
+all the photos, for plain tuning and both ProtoRegs (half an hour a seed).
 """
 
 import argparse
@@ -170,7 +170,11 @@ def verdicts(results: Sequence[Result]) -> list[dict[str, Any]]:
 
 
 def cells_of(
-    data: Path, chosen: Mapping[str, Mapping[str, Any]], settings: Mapping[str, Any], seeds: int
+    data: Path,
+    chosen: Mapping[str, Mapping[str, Any]],
+    settings: Mapping[str, Any],
+    seeds: int,
+    full_seeds: int,
 ) -> list[Cell]:
     birds = Benchmark("birds", data / "birds/CUB_200_2011", {}, {"waterbirds": data / "waterbirds"})
     aircraft, cars = (Benchmark(name, data / name) for name in SETS[1:])
@@ -184,7 +188,7 @@ def cells_of(
         cells += grid(list(arms.values()), sets, amounts=[LOW], seeds=[seed], settings=settings)
         cells += grid(ablation, [aircraft], amounts=[LOW], seeds=[seed], settings=settings)
     full = [arms[name] for name in AT_FULL_RATE]
-    return cells + grid(full, sets, amounts=[FULL], seeds=range(seeds), settings=settings)
+    return cells + grid(full, sets, amounts=[FULL], seeds=range(full_seeds), settings=settings)
 
 
 def tuned(arguments: argparse.Namespace, method: str, settings: Mapping[str, Any]) -> Any:
@@ -202,7 +206,8 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--report", action="store_true")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=3, help="at the low rate")
+    parser.add_argument("--full-seeds", type=int, default=2, help="at the full rate")
     parser.add_argument("--trials", type=int, default=4)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--ray", metavar="ADDRESS")
@@ -212,7 +217,7 @@ def main() -> None:
 
     tunings = {method: tuned(arguments, method, settings) for method in METHODS}
     chosen = {method: tuning["best"] for method, tuning in tunings.items()}
-    cells = cells_of(arguments.data, chosen, settings, arguments.seeds)
+    cells = cells_of(arguments.data, chosen, settings, arguments.seeds, arguments.full_seeds)
     study, results = Study(cells, arguments.work / "study"), None
     if not arguments.report:
         with suppress(KeyboardInterrupt):

@@ -6,7 +6,7 @@ from fieldmark.experiments.cells import Result
 
 def test_the_ablation_compares_arms_with_the_same_rates():
     chosen = {method: {} for method in study.METHODS} | {"protoreg": {"lr": 0.123}}
-    arms = {cell.arm: cell.settings for cell in study.cells_of(Path("d"), chosen, {}, 1)}
+    arms = {cell.arm: cell.settings for cell in study.cells_of(Path("d"), chosen, {}, 1, 1)}
     claims = [claim for claim in study.CLAIMS["ProtoReg"] if claim.sets == ["aircraft"]]
     compared = {arm for claim in claims for arm, _ in (*claim.higher, *claim.lower)}
     assert {arms[arm].get("lr") for arm in compared} == {0.123}
