@@ -31,7 +31,7 @@ class Scratch:
         packages = Path(sysconfig.get_path("purelib", vars={"base": env}))
         ours = sysconfig.get_path("purelib")  # one torch for all
         (packages / "ours.pth").write_text(f"import site; site.addsitedir({ours!r})")
-        self.run(self.python, "-m", "pip", "install", "--quiet", "fastai", "pandas", "pyyaml")
+        self.run(self.python, "-m", "pip", "install", "--quiet", "pandas", "pyyaml")
         (env / "installed").touch()
 
     def run(self, *command: object, **variables: str) -> tuple[float, str]:
