@@ -1,0 +1,487 @@
+"""Rewrite the tables of the README and the docs from the records in benchmarks/results.
+
+    python -m benchmarks.tables
+
+To add a table, write a function here that returns `markdown(rows, record)` and decorate it with
+`@table`. Then put these two lines where it belongs in one of PAGES, with the function's name:
+
+    <!-- table: NAME -->
+    <!-- end table -->
+"""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from statistics import mean, median
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks/results"
+PAGES = [ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/study.md"]
+# The body may not hold another marker, or a missing end marker would swallow the prose after it.
+BLOCK = re.compile(r"<!-- table: (\w+) -->\n(?:(?!<!-- table: ).)*?<!-- end table -->", re.DOTALL)
+TABLES: dict[str, Callable[[], str]] = {}
+
+Record = dict[str, Any]
+
+DATASETS = {"cub_200_2011": "Birds", "aircraft": "Aircraft", "cars": "Cars"}
+STUDY_DATASETS = ("birds", "aircraft", "cars")
+
+
+def table(function: Callable[[], str]) -> Callable[[], str]:
+    """Register a table under its function's name."""
+    TABLES[function.__name__] = function
+    return function
+
+
+def load(name: str) -> Record:
+    return json.loads((RESULTS / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def processor(record: Record) -> str:
+    machine = record["machine"]
+    if machine["gpu"]:
+        return machine["gpu"]
+    if machine.get("native_bf16"):
+        return f"{machine['instructions']} with bf16"
+    return machine["instructions"]
+
+
+def markdown(rows: list[Record], *records: Record) -> str:
+    """Format rows of {column: cell} as a table, followed by the hardware of `records`."""
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in [rows[0], *map(dict.values, rows)]]
+    lines.insert(1, "|" + "---|" * len(rows[0]))
+    machines: dict[tuple[int, str], set[str]] = {}
+    for record in records:
+        cores, torch = record["machine"]["cores"], record["machine"]["torch"].partition("+")[0]
+        machines.setdefault((cores, torch), set()).add(processor(record))
+    for (cores, torch), processors in machines.items():
+        lines += ["", f"Hardware: {cores} cores ({'; '.join(sorted(processors))}), torch {torch}."]
+    return "\n".join(lines)
+
+
+def percent(fraction: float) -> str:
+    return f"{100 * fraction:.1f}"
+
+
+def difference(fraction: float, margin: float) -> str:
+    return f"{100 * fraction:+.1f} ± {percent(margin)}".replace("-", "\N{MINUS SIGN}")
+
+
+@table
+def headline() -> str:
+    descriptions = {
+        "cub_200_2011": ("Birds, from CUB-200-2011", 50),
+        "aircraft": ("Aircraft, from FGVC-Aircraft", 20),
+        "cars": ("Audis and BMWs, from Stanford Cars", 27),
+    }
+    rows = []
+    for dataset, (description, classes) in descriptions.items():
+        record = load(f"budget-{dataset}-10m")
+        rows.append(
+            {
+                "Photos": description,
+                "Classes": classes,
+                "Training photos": f"{record['counts']['train'] + record['counts']['val']:,}",
+                "Top-1": f"{percent(record['test']['top1'])}%",
+                "Calibration error": f"{record['test']['ece']:.3f}",
+            }
+        )
+    return markdown(rows)
+
+
+def shipped_model(record: Record) -> str:
+    if not record["steps"]:
+        return "Frozen, logistic head"
+    stage = record["steps"][-1 if record["kept_tuning"] else 0]
+    settings = dict(word.split("=") for word in stage.split()[1:])
+    if not record["kept_tuning"]:
+        return f"Frozen at {settings['size']} px"
+    return "Fine-tuned at {size} px: epochs {epochs}, views {cached_views}".format(**settings)
+
+
+@table
+def budgets() -> str:
+    options = {
+        "probe": "`--method probe`",
+        "2m": "`--budget 2m`",
+        "10m": "None (10 minutes)",
+        "30m": "`--budget 30m`",
+        "5-shots-probe": "`--shots 5 --method probe`",
+        "5-shots-10m": "`--shots 5`",
+    }
+    rows, records = [], []
+    for dataset, title in DATASETS.items():
+        for case, flags in options.items():
+            if not (RESULTS / f"budget-{dataset}-{case}.json").exists():
+                continue
+            record = load(f"budget-{dataset}-{case}")
+            records.append(record)
+            rows.append(
+                {
+                    "Set": title,
+                    "Options": flags,
+                    "Test top-1": percent(record["test"]["top1"]),
+                    "Training": f"{record['training_seconds']:,.0f} s",
+                    "Peak memory": f"{record['peak_mb'] / 1000:.1f} GB",
+                    "Shipped model": shipped_model(record),
+                    "Processor": processor(record),
+                }
+            )
+    return markdown(rows, *records)
+
+
+@table
+def calibration() -> str:
+    record = load("shipping")
+    rows = []
+    for dataset, title in DATASETS.items():
+        scores = record["calibration"][dataset]
+        rows.append(
+            {
+                "Set": title,
+                "Held-out photos": f"{scores['held_out_photos']:,}",
+                "Calibration error": f"{scores['ece']:.3f}",
+                "Coverage of the 90% sets": f"{scores['coverage']:.1%}",
+                "Mean set size": f"{scores['mean_candidates']:.2f}",
+                "Flagged unknown, nominally 5%": f"{scores['flagged']:.1%}",
+            }
+        )
+    return markdown(rows, record)
+
+
+@table
+def out_of_distribution() -> str:
+    record = load("shipping")
+    titles = DATASETS | {"other_classes": "The other 10 species"}
+    rows = [
+        {
+            "Unseen classes": titles[name],
+            "Photos": scores["photos"],
+            "AUROC of the out-of-distribution score": f"{scores['auroc']:.3f}",
+            "AUROC of the maximum softmax": f"{scores['auroc_max_softmax']:.3f}",
+            "Flagged": f"{scores['flagged']:.0%}",
+            "Known photos flagged": f"{scores['known_flagged']:.1%}",
+        }
+        for name, scores in record["unknown"].items()
+    ]
+    return markdown(rows, record)
+
+
+@table
+def adding() -> str:
+    record = load("shipping")
+    rows = [
+        {
+            "Draw": number,
+            "Time": f"{draw['seconds']:.1f} s",
+            "Old 40: before": percent(draw["old_before"]),
+            "Old 40: after `add`": percent(draw["old"]),
+            "Old 40: nearest mean": percent(draw["old_nearest_mean"]),
+            "New 10: after `add`": percent(draw["new"]),
+            "New 10: nearest mean": percent(draw["new_nearest_mean"]),
+        }
+        for number, draw in enumerate(record["adding"], 1)
+    ]
+    return markdown(rows, record)
+
+
+@table
+def onnx() -> str:
+    record = load("shipping")
+    row = {
+        "Photos": f"{record['onnx']['photos']:,}",
+        "Same label as PyTorch": f"{record['onnx']['agreement']:.1%}",
+        "Export time": f"{record['onnx']['export_seconds']:.0f} s",
+    }
+    return markdown([row], record)
+
+
+@table
+def serving() -> str:
+    record = load("serving")
+    memory = record["mb_after_each_round"]
+    row = {
+        "Requests": record["requests"],
+        "Same label as `predict`": f"{record['agreement_with_predict']:.1%}",
+        "Photos a second": f"{record['photos_per_second']:.1f}",
+        "Idle memory": f"{record['idle_mb']:.0f} MB",
+        f"After each of {len(memory)} rounds": f"{min(memory):.0f} to {max(memory):.0f} MB",
+    }
+    return markdown([row], record)
+
+
+@table
+def planted_faults() -> str:
+    record = load("planted-faults-cub_200_2011")
+    row = {
+        "Photos": f"{record['photos']:,}",
+        "Time": f"{record['seconds']:.0f} s",
+        "Copies found": f"{record['copies_found']} of {record['planted']}",
+        "Other pairs": len(record["false_pairs"]),
+        "Wrong labels found": f"{record['swaps_in_all_doubts']} of {record['planted']}",
+        "Among the first 60 reported": record["swaps_in_first_60"],
+        "Other labels reported": record["doubts"] - record["swaps_in_all_doubts"],
+    }
+    return markdown([row], record)
+
+
+@table
+def million_rows() -> str:
+    record = load("million-rows")
+    listing = record["table"]
+    tasks = [
+        ("Listing a table", listing["rows"], listing["list_seconds"], listing),
+        ("Splitting it, in the same process", listing["rows"], listing["split_seconds"], listing),
+        *(
+            ("Searching for copies", s["photos"], s["seconds"], s)
+            for s in record["duplicate_search"]
+        ),
+    ]
+    rows = [
+        {
+            "Task": task,
+            "Photos": f"{photos:,}",
+            "Time": f"{seconds:.1f} s",
+            "Peak memory": f"{process['peak_mb']:.0f} MB",
+        }
+        for task, photos, seconds, process in tasks
+    ]
+    return markdown(rows, record)
+
+
+@table
+def large_reports() -> str:
+    record = load("big-report")
+    titles = {
+        "run_page": "The run page",
+        "report_of_one_run": "`report --saved-only`, one run",
+        "report_of_two_runs": "`report --saved-only`, two runs",
+    }
+    rows = [
+        {
+            "Page": title,
+            "Size": f"{record[page]['page_mb']:.1f} MB",
+            "Time": f"{record[page]['seconds']:.0f} s",
+            "Peak memory": f"{record[page]['peak_mb'] / 1000:.1f} GB",
+        }
+        for page, title in titles.items()
+    ]
+    return markdown(rows, record)
+
+
+def beside_timm(part: str, script: str) -> str:
+    record = load(f"peers-{part}-cpu")
+    titles = {
+        "fieldmark": "fieldmark",
+        "timm defaults": f"timm's `{script}`, defaults",
+        "timm best": f"timm's `{script}`, faster flags",
+        "bare step": "The bare step",
+    }
+    ratios = {tool: f"{ratio:.2f}" for tool, ratio in record["fieldmark_over"].items()}
+    rows = [
+        {
+            "Tool": titles[tool],
+            "Photos a second": f"{median(speeds):.1f}",
+            "Range": f"{min(speeds):.1f} to {max(speeds):.1f}",
+            "fieldmark over it": ratios.get(tool, ""),
+        }
+        for tool, speeds in record["photos_a_second"].items()
+    ]
+    return markdown(rows, record)
+
+
+@table
+def training_speed() -> str:
+    return beside_timm("training", "train.py")
+
+
+@table
+def prediction_speed() -> str:
+    return beside_timm("prediction", "inference.py")
+
+
+@table
+def photo_size() -> str:
+    record = load("throughput-cpu")
+    titles = {  # ResNet-50's speed stands in `training_speed`
+        "resnet18 at 160 px": "256 px",
+        "resnet18 at 160 px, from 3-megapixel files": "Enlarged to 3 megapixels",
+    }
+    rows = [
+        {
+            "Photos": title,
+            "Plain PyTorch": f"{median(record[case]['photos_a_second']['plain']):.1f}",
+            "fieldmark": f"{median(record[case]['photos_a_second']['ours']):.1f}",
+            "Ratio": f"{record[case]['ratio']:.2f}",
+        }
+        for case, title in titles.items()
+    ]
+    return markdown(rows, record)
+
+
+@table
+def scaling() -> str:
+    record = load("scaling")
+    rows = [
+        {
+            "Photos": f"{photos:,}",
+            "An epoch": f"{record[f'{photos} photos']['epoch_seconds']:.1f} s",
+            "Peak memory": f"{record[f'{photos} photos']['peak_mb']:.0f} MB",
+        }
+        for photos in (128, 1280)
+    ]
+    return markdown(rows, record)
+
+
+@table
+def methods() -> str:
+    accuracy, cost = load("few-shot-methods"), load("step-cost")
+    rows = []
+    for name, scores in sorted(accuracy["methods"].items(), key=lambda m: -m[1]["test"]["top1"]):
+        test = scores["test"]
+        rows.append(
+            {
+                "Method": f"`{name}`",
+                "Test top-1": percent(test["top1"]),
+                "Over `ce`": "" if name == "ce" else difference(test["gain"], test["margin"]),
+                "Spare top-1": percent(scores["spare"]["top1"]),
+                "Step time": f"{cost['methods'][name]['step']:.2f}",
+                "Memory": f"{cost['methods'][name]['memory']:.2f}",
+            }
+        )
+    return markdown(rows, accuracy, cost)
+
+
+@table
+def method_variants() -> str:
+    record = load("few-shot-follow-up")
+    rows = []
+    for name, scores in record["spare"].items():
+        method, *options, _seed = name.split(",")
+        rows.append(
+            {
+                "Method": f"`{method}`",
+                "Options": f"`{' '.join(options)}`",
+                "Spare top-1": percent(scores["top1"]),
+                "Over `ce`": difference(scores["gain"], scores["margin"]),
+            }
+        )
+    return markdown(rows, record)
+
+
+# The study's record names only the last of its several processors, so its page gives the hardware.
+
+
+@table
+def study_claims() -> str:
+    names = "|".join(sorted({c["method"] for c in load("study")["cells"]}, key=len, reverse=True))
+    rows = [
+        {
+            "Claim": re.sub(rf"\b({names})\b", r"`\1`", claim["claim"]),
+            "Verdict": claim["verdict"].capitalize(),
+            "Points in its favour": difference(claim["difference"], claim["margin"]),
+            "p": f"{claim['p']:.3f}",
+        }
+        for claim in load("study")["claims"]
+    ]
+    return markdown(rows)
+
+
+def study_summaries(amount: str) -> dict[str, dict[str, Record]]:
+    """Return the summaries over seeds as {variant: {data set: summary}}, best variant first."""
+    variants: dict[str, dict[str, Record]] = {}
+    for row in load("study")["rows"]:
+        if row["amount"] == amount:
+            variants.setdefault(row["arm"], {})[row["dataset"]] = row
+    return dict(sorted(variants.items(), key=lambda v: -mean(s["mean"] for s in v[1].values())))
+
+
+def with_margin(summary: Record) -> str:
+    return f"{percent(summary['mean'])} ± {percent(summary['margin'])}"
+
+
+def mean_and_waterbirds(summaries: dict[str, Record]) -> Record:
+    waterbirds = summaries["birds"]["extra"]["waterbirds"]
+    return {
+        "Mean": percent(mean(summary["mean"] for summary in summaries.values())),
+        "Waterbirds": percent(waterbirds["top1"]),
+        "Drop": f"{waterbirds['drop']:.0%}",
+    }
+
+
+@table
+def study_few_photos() -> str:
+    cells = [cell for cell in load("study")["cells"] if cell["amount"] == "15%"]
+    rows = []
+    for method, summaries in study_summaries("15%").items():
+        if len(summaries) < len(STUDY_DATASETS):
+            continue  # a variant of the ablation, which ran on one set
+        tests = [cell["test"] for cell in cells if cell["arm"] == method]
+        rows.append(
+            {
+                "Method": f"`{method}`",
+                **{name.capitalize(): with_margin(summaries[name]) for name in STUDY_DATASETS},
+                **mean_and_waterbirds(summaries),
+                "Raw ECE": f"{mean(test['ece_uncalibrated'] for test in tests):.2f}",
+                "Calibrated ECE": f"{mean(test['ece'] for test in tests):.2f}",
+            }
+        )
+    return markdown(rows)
+
+
+@table
+def study_all_photos() -> str:
+    top1: dict[tuple[str, str], list[str]] = {}
+    for cell in sorted(load("study")["cells"], key=lambda cell: cell["seed"]):
+        if cell["amount"] == "100%":
+            top1.setdefault((cell["arm"], cell["dataset"]), []).append(
+                percent(cell["test"]["top1"])
+            )
+    rows = [
+        {
+            "Method": f"`{method}`",
+            **{name.capitalize(): ", ".join(top1[method, name]) for name in STUDY_DATASETS},
+            **mean_and_waterbirds(summaries),
+        }
+        for method, summaries in study_summaries("100%").items()
+    ]
+    return markdown(rows)
+
+
+@table
+def study_ablation() -> str:
+    summaries = study_summaries("15%")
+    variants = {
+        "Neither": {"Fixed prototypes": "neither"},
+        "Separation": {"Fixed prototypes": "fixed sep", "Refined": "refined sep"},
+        "Aggregation": {"Fixed prototypes": "fixed aggr", "Refined": "refined aggr"},
+        "Both": {"Fixed prototypes": "fixed both", "Refined": "refined both"},
+    }
+    rows = [
+        {"Terms": terms, "Fixed prototypes": "", "Refined": ""}
+        | {column: with_margin(summaries[name]["aircraft"]) for column, name in columns.items()}
+        for terms, columns in variants.items()
+    ]
+    return markdown(rows)
+
+
+def render(page: str) -> str:
+    """Return the page's text with every marked table generated afresh."""
+    text, count = BLOCK.subn(
+        lambda block: f"<!-- table: {block[1]} -->\n\n{TABLES[block[1]]()}\n\n<!-- end table -->",
+        page,
+    )
+    if count != page.count("<!-- table: "):
+        raise ValueError("Each <!-- table: NAME --> line needs an <!-- end table --> after it.")
+    return text
+
+
+def main() -> None:
+    for page in PAGES:
+        page.write_text(render(page.read_text(encoding="utf-8")), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
