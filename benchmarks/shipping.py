@@ -29,8 +29,8 @@ from benchmarks.results import save
 from fieldmark.data.dataset import Sample
 from fieldmark.evaluation.metrics import score
 from fieldmark.inference.adding import with_classes
-from fieldmark.inference.model_file import Contents, read_model
-from fieldmark.inference.scoring import Outputs, labelled_outputs
+from fieldmark.inference.model_file import ModelBundle, read_model
+from fieldmark.inference.scoring import ModelOutputs, labelled_outputs
 
 PAGE = Path(__file__).parents[1] / "docs" / "shipping.md"
 SHOTS, DRAWS = 5, 3
@@ -55,33 +55,33 @@ def share(mask: Tensor) -> float:
 
 
 def calibration(run: Path) -> dict[str, Any]:
-    contents, stored = read_model(run), load_file(run / "outputs.safetensors")
+    bundle, stored = read_model(run), load_file(run / "outputs.safetensors")
     logits, labels = stored["test.logits"], stored["test.labels"]
-    probabilities = contents.calibration.probabilities(logits)
+    probabilities = bundle.calibration.probabilities(logits)
     ranked, order = probabilities.sort(descending=True)
-    sizes = contents.calibration.candidate_counts(ranked)
+    sizes = bundle.calibration.candidate_counts(ranked)
     in_set = torch.arange(ranked.shape[1]) < sizes[:, None]
-    familiarity = contents.familiarity(stored["test.features"], logits)
+    ood_score = bundle.ood_score(stored["test.features"], logits)
     return {
-        "held_out_photos": contents.calibration.photos,
+        "held_out_photos": bundle.calibration.photos,
         "test_photos": len(labels),
         **score(probabilities, labels),
         "coverage": share((in_set & (order == labels[:, None])).any(1)),
         "mean_candidates": share(sizes),
         "no_candidate": share(sizes == 0),
-        "flagged": share(contents.calibration.is_unknown(familiarity)),
+        "flagged": share(bundle.calibration.is_unknown(ood_score)),
     }
 
 
-def unknown(contents: Contents, known: Outputs, strangers: Outputs) -> dict[str, float]:
+def unknown(bundle: ModelBundle, known: ModelOutputs, strangers: ModelOutputs) -> dict[str, float]:
     logits = torch.cat([known.logits, strangers.logits])
-    familiarity = contents.familiarity(torch.cat([known.features, strangers.features]), logits)
-    confidence = contents.calibration.probabilities(logits).amax(1)
+    ood_score = bundle.ood_score(torch.cat([known.features, strangers.features]), logits)
+    confidence = bundle.calibration.probabilities(logits).amax(1)
     is_known = torch.arange(len(logits)) < len(known.logits)
-    flagged = contents.calibration.is_unknown(familiarity)
+    flagged = bundle.calibration.is_unknown(ood_score)
     return {
         "photos": len(strangers.logits),
-        "auroc": roc_auc_score(is_known, familiarity),
+        "auroc": roc_auc_score(is_known, ood_score),
         "auroc_max_softmax": roc_auc_score(is_known, confidence),
         "flagged": share(flagged[~is_known]),
         "known_flagged": share(flagged[is_known]),
@@ -89,20 +89,20 @@ def unknown(contents: Contents, known: Outputs, strangers: Outputs) -> dict[str,
 
 
 def adding(
-    model: fieldmark.Model, shots: list[Sample], known: Outputs, near: Outputs
+    model: fieldmark.Model, shots: list[Sample], known: ModelOutputs, near: ModelOutputs
 ) -> dict[str, float]:
     """`shots` and `near` list the new classes in the same order."""
     started = time.perf_counter()
     _, features, labels = labelled_outputs(model, Path(), shots)
     names = list(dict.fromkeys(sample.label for sample in shots))
-    extended = with_classes(model._contents, names, features, labels - len(model.classes))
+    extended = with_classes(model.bundle, names, features, labels - len(model.classes))
     seconds = time.perf_counter() - started
     assert extended.prototypes is not None
     figures = {"seconds": seconds, "old_before": share(known.logits.argmax(1) == known.labels)}
     for group, (_, features, labels) in {"old": known, "new": near}.items():
         logits = extended.net.head(features)
         nearest = (features @ normalize(extended.prototypes).T).argmax(1)
-        flagged = extended.calibration.is_unknown(extended.familiarity(features, logits))
+        flagged = extended.calibration.is_unknown(extended.ood_score(features, logits))
         figures[group] = share(logits.argmax(1) == labels)
         figures[f"{group}_nearest_mean"] = share(nearest == labels)
         figures[f"{group}_flagged"] = share(flagged)
@@ -122,7 +122,7 @@ def without_a_fifth(
     trained = fieldmark.train(work / "known.csv", work / "known", report=False, **settings)
     model = fieldmark.load(trained)
 
-    def encode(samples: list[Sample]) -> Outputs:
+    def encode(samples: list[Sample]) -> ModelOutputs:
         return labelled_outputs(model, Path(), samples)
 
     def of(name: str, samples: list[Sample]) -> list[Sample]:
@@ -139,9 +139,7 @@ def without_a_fifth(
     draws = [[sample for pool in pools for sample in pool[draw::DRAWS]] for draw in range(DRAWS)]
     return {
         "known_classes": {"method": trained.metrics["method"], "count": cut, "settings": settings},
-        "unknown": {
-            name: unknown(model._contents, known, each) for name, each in strangers.items()
-        },
+        "unknown": {name: unknown(model.bundle, known, each) for name, each in strangers.items()},
         "adding": [adding(model, shots, known, near) for shots in draws],
     }
 

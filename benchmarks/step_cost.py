@@ -23,8 +23,8 @@ from benchmarks.few_shot import EVERY_METHOD, METHODS
 from benchmarks.results import in_fresh_process, save
 from fieldmark import Batch, ClassQueue, progress
 from fieldmark.data.cache import ArrayCache
-from fieldmark.engine.stepper import Stepper
-from fieldmark.engine.worker import Hardware, Worker, launch
+from fieldmark.engine.runtime import Runtime, RuntimeConfig, launch
+from fieldmark.engine.step import TrainStep
 from fieldmark.models.backbone import Backbone
 from fieldmark.runs.checkpoints import CheckpointFiles
 from fieldmark.training.assembly import Workshop
@@ -36,7 +36,7 @@ WARM_UP = 2
 PAIRS = {"protoreg": 40, "protoreg-lp": 20, "dr-tune": 10}  # dr-tune rotates every tenth step
 
 
-def ready(name: str, data: Path, worker: Worker) -> tuple[Stepper, Batch]:
+def ready(name: str, data: Path, runtime: Runtime) -> tuple[TrainStep, Batch]:
     """The method as training builds it, a few steps into its first epoch."""
     given = {**EVERY_METHOD, "data": data, "method": name}
     if name == "probe":
@@ -45,14 +45,16 @@ def ready(name: str, data: Path, worker: Worker) -> tuple[Stepper, Batch]:
     backbone, resolved = choose_backbone(request)
     root, splits = read_splits(resolved.settings, request.out)
     cache, unused = ArrayCache(2**30), CheckpointFiles(request.out)
-    workshop = Workshop(root=root, photos=cache, features=cache, checkpoints=unused, worker=worker)
+    workshop = Workshop(
+        root=root, photos=cache, features=cache, checkpoints=unused, runtime=runtime
+    )
     built = workshop.assemble(resolved, backbone, splits)
     method, loop = built.method.to(memory_format=torch.channels_last).eval(), built.loop
     if prelude := method.prelude():
         prelude.setup()
     method.setup()
     method.before_epoch(0)
-    stepper = Stepper(method.train(), resolved.settings, worker)
+    stepper = TrainStep(method.train(), resolved.settings, runtime)
     shares = [share for (share,) in loop.order.epoch(0)[: WARM_UP + 1]]
     *first, batch = loop.train.augmented(shares, method.views)
     for each in first:
@@ -111,11 +113,11 @@ def beyond_backbone(method: fieldmark.Method, batch: Batch) -> float:
 
 
 def measure(name: str, data: Path) -> dict[str, float]:
-    def job(worker: Worker) -> dict[str, float]:
-        stepper, batch = ready(name, data, worker)
+    def job(runtime: Runtime) -> dict[str, float]:
+        stepper, batch = ready(name, data, runtime)
         stepper.step([batch], 0.1)
         figures = {"peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
-        plain, plain_batch = ready("ce", data, worker)
+        plain, plain_batch = ready("ce", data, runtime)
         steps = partial(stepper.step, [batch], 0.1), partial(plain.step, [plain_batch], 0.1)
         ratios = time_ratios(*steps, PAIRS.get(name, 5))
         figures["step"] = (statistics.mean if name == "dr-tune" else statistics.median)(ratios)
@@ -123,8 +125,8 @@ def measure(name: str, data: Path) -> dict[str, float]:
             figures["beyond_backbone"] = beyond_backbone(stepper.method, batch)
         return figures
 
-    with progress.quietly():
-        return launch(Hardware(device="cpu", precision="fp32"), job)
+    with progress.quiet_logging():
+        return launch(RuntimeConfig(device="cpu", precision="fp32"), job)
 
 
 def main() -> None:

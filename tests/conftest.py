@@ -8,7 +8,7 @@ import torch
 from hypothesis import settings
 
 import fieldmark
-from fieldmark.engine.stepper import Stepper
+from fieldmark.engine.step import TrainStep
 from fieldmark.training.assembly import Assembly
 from tests.photo_sets import fit_statistics, write_set
 from tests.support import tiny_weights
@@ -74,14 +74,14 @@ def assemblies(monkeypatch):
 @pytest.fixture
 def interrupt(monkeypatch):
     """interrupt(n): the nth optimiser step from now is stopped as by Ctrl-C."""
-    step, left = Stepper.step, []
+    step, left = TrainStep.step, []
 
     def counting(self, *arguments):
         if left and left.pop() == 1:
             raise KeyboardInterrupt
         return step(self, *arguments)
 
-    monkeypatch.setattr(Stepper, "step", counting)
+    monkeypatch.setattr(TrainStep, "step", counting)
     return lambda steps: left.extend(range(1, steps + 1))
 
 

@@ -16,7 +16,7 @@ from tests.photo_sets import write_set
 ROOT = Path(__file__).parents[1]
 
 
-def follow(page, tiny, monkeypatch, python=True):
+def update(page, tiny, monkeypatch, python=True):
     """Run each block in the working folder; return the commands that fieldmark ran."""
     small = {key: tiny["cnn"][key] for key in ("backbone", "architecture", "size")}
     sets = [f"--set={key}={value}" for key, value in (small | {"epochs": 1}).items()]
@@ -54,7 +54,7 @@ def follow(page, tiny, monkeypatch, python=True):
 )
 def test_a_tutorial_runs_as_written(page, files, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    follow(ROOT / f"docs/tutorials/{page}.md", tiny, monkeypatch)
+    update(ROOT / f"docs/tutorials/{page}.md", tiny, monkeypatch)
     assert [name for name in files.split() if not Path(name).exists()] == []
 
 
@@ -62,7 +62,7 @@ def test_the_readme_runs_as_written(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     photos = write_set(Path("photos"))
     Path("new.jpg").write_bytes((photos / "test/red/0.png").read_bytes())
-    assert {"train", "predict"} <= set(follow(ROOT / "README.md", tiny, monkeypatch))
+    assert {"train", "predict"} <= set(update(ROOT / "README.md", tiny, monkeypatch))
 
 
 def test_the_page_on_predicting_runs_as_written(trained, photos, tiny, tmp_path, monkeypatch):
@@ -70,7 +70,7 @@ def test_the_page_on_predicting_runs_as_written(trained, photos, tiny, tmp_path,
     for source, name in ((trained, "runs/moths"), (photos, "photos"), (photos, "more-photos")):
         shutil.copytree(source, name)
     shutil.copy(photos / "test/red/0.png", "new.jpg")
-    ran = follow(ROOT / "docs/predicting.md", tiny, monkeypatch)
+    ran = update(ROOT / "docs/predicting.md", tiny, monkeypatch)
     assert ran == ["predict", "predict", "evaluate"]
 
 
@@ -78,7 +78,7 @@ def test_the_commands_on_shipping_run_as_written(trained, photos, tiny, tmp_path
     monkeypatch.chdir(tmp_path)
     shutil.copytree(trained, "runs/moths")
     shutil.copytree(photos / "test/red", "new-moths/scarlet")
-    ran = follow(ROOT / "docs/shipping.md", tiny, monkeypatch, python=False)
+    ran = update(ROOT / "docs/shipping.md", tiny, monkeypatch, python=False)
     assert ran == ["add", "export", "export"]
     assert "scarlet" in fieldmark.load("moths-2.safetensors").classes
 

@@ -18,7 +18,7 @@ from PIL import Image
 from benchmarks.peers.scratch import Scratch
 from benchmarks.results import in_fresh_process
 from fieldmark.data.layouts import read_dataset
-from fieldmark.models.devices import keep_freed_memory, place
+from fieldmark.models.devices import keep_freed_memory, to_device
 
 MODEL, SIZE = "resnet50.a1_in1k", 224
 BATCH = {"cpu": 16, "cuda": 256}
@@ -69,7 +69,7 @@ def bare_step(device: str) -> float:
     keep_freed_memory()
     torch.backends.cudnn.benchmark = True
     model = timm.create_model(MODEL, True, num_classes=2)
-    place(model, torch.device(device))
+    to_device(model, torch.device(device))
     optimiser = torch.optim.SGD(model.parameters(), 1e-4, 0.9, nesterov=True, fused=True)
     images = torch.randn(BATCH[device], SIZE, SIZE, 3, device=device).permute(0, 3, 1, 2)
     labels = torch.arange(BATCH[device], device=device) % 2

@@ -9,16 +9,20 @@ class FieldmarkError(Exception):
     """Input the user can fix. The message names the file, the cause and the remedy."""
 
 
+class DivergenceError(FieldmarkError):
+    """A loss, a weight or an output became NaN or infinite in training."""
+
+
 def suggest(typed: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, with a leading space; or nothing."""
     nearest = get_close_matches(typed.lower(), list(known), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
-def some(items: Sequence[object], most: int = 5, separator: str = ", ") -> str:
+def truncate_list(items: Sequence[object], limit: int = 5, separator: str = ", ") -> str:
     """The first few items, and how many more there are."""
-    shown = separator.join(str(item) for item in items[:most])
-    return shown if len(items) <= most else f"{shown}{separator}and {len(items) - most:,} more"
+    shown = separator.join(str(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown}{separator}and {len(items) - limit:,} more"
 
 
 def require(extra: str, purpose: str, *modules: str) -> None:

@@ -32,16 +32,16 @@ def option(
     return dataclasses.field(default=default, metadata={"help": help, "bounds": given})
 
 
-def names(kind: type[Any]) -> list[str]:
+def field_names(kind: type[Any]) -> list[str]:
     return [field.name for field in dataclasses.fields(kind)]
 
 
-def plain_name(typed: str) -> str:
+def normalise_name(typed: str) -> str:
     """A method's or recipe's name, however it was typed."""
     return typed.strip().lower().replace("_", "-")
 
 
-def fill(kind: type[T], values: Mapping[str, object]) -> T:
+def parse_options(kind: type[T], values: Mapping[str, object]) -> T:
     """Build `kind` from loosely typed values, or say which one is wrong."""
     fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     hints = get_type_hints(kind)

@@ -1,60 +1,117 @@
-"""Messages and progress bars, on stderr."""
+"""How work reports its progress: the `fieldmark` logger, progress bars, and callbacks."""
 
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+T = TypeVar("T")
+
+
+class Callback:
+    """Receives the events of a training. Override those that you need.
+
+    An exception that a method raises stops the training, which can then be resumed. With several
+    devices the first process alone is called, and the callback must be picklable.
+
+    Example:
+        >>> class Losses(fieldmark.Callback):
+        ...     def on_epoch_end(self, row):
+        ...         print(row["epoch"], row.get("loss"))
+        >>> fieldmark.train("photos/", "runs/moths", callback=Losses())
+    """
+
+    def on_stage_start(self, name: str, method: str) -> None:
+        """Called before each stage, with its name in `plan.json` and its method's name."""
+
+    def on_progress(self, description: str, done: int, total: int | None) -> None:
+        """Called after each batch of a long pass, with the photos or steps done so far."""
+
+    def on_epoch_end(self, row: dict[str, Any]) -> None:
+        """Called with each row of `history.json`, once the epoch's checkpoint is written."""
+
+    def on_model_saved(self, path: Path) -> None:
+        """Called whenever the run's model file has been written, and so can be loaded."""
+
+
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 _quiet = ContextVar("quiet", default=False)
 _bar_is_open = ContextVar("bar_is_open", default=False)
+callbacks: ContextVar[Sequence[Callback]] = ContextVar("callbacks", default=())
+
+
+class _ConsoleHandler(logging.Handler):
+    """Writes to stderr, above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _console.print(self.format(record))
+
+
+# As in Optuna and Transformers, a script sees progress without configuring logging.
+logger = logging.getLogger("fieldmark")
+logger.setLevel(logger.level or logging.INFO)
+logger.addFilter(lambda record: not _quiet.get())
+if not logger.handlers:
+    logger.addHandler(_ConsoleHandler())
+    logger.propagate = False
 
 
 @contextmanager
-def quietly(quiet: bool = True) -> Iterator[None]:
-    token = _quiet.set(quiet or _quiet.get())
+def using(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Set a context variable for the length of the block."""
+    token = variable.set(value)
     try:
         yield
     finally:
-        _quiet.reset(token)
+        variable.reset(token)
 
 
-def say(text: str) -> None:
-    if not _quiet.get():
-        _console.print(text)
+@contextmanager
+def quiet_logging(quiet: bool = True) -> Iterator[None]:
+    """Drop this thread's messages and progress bars. An inner block cannot bring them back."""
+    with using(_quiet, quiet or _quiet.get()):
+        yield
 
 
 @contextmanager
 def bar(
     description: str, total: int | Callable[[], int | None], done: int = 0
 ) -> Iterator[Callable[[int], None]]:
-    """A bar with the time left; yields the function that advances it. Inner bars stay hidden.
+    """Yield the function that reports progress, to the callbacks and to a bar on a terminal.
 
-    A `total` that is costly can be a function: it is called only if the bar is shown.
+    A `total` that is costly can be a function, which is called only if the bar is shown.
     """
-    if _quiet.get() or _bar_is_open.get() or not _console.is_terminal:
-        yield lambda amount: None
-        return
-    columns = (
+    is_shown = _console.is_terminal and logger.isEnabledFor(logging.INFO)
+    is_shown &= not (_quiet.get() or _bar_is_open.get())
+    length = (total() if is_shown else None) if callable(total) else total
+    display = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         MofNCompleteColumn(),
         TimeRemainingColumn(),
         TextColumn("left"),
+        console=_console,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=2,
     )
-    display = Progress(
-        *columns, console=_console, transient=True, redirect_stdout=False, refresh_per_second=2
-    )
-    token = _bar_is_open.set(True)
-    try:
-        with display:
-            length = total() if callable(total) else total
-            task = display.add_task(description, total=length, completed=done)
-            yield lambda amount: display.advance(task, amount)
-    finally:
-        _bar_is_open.reset(token)
+    task = display.add_task(description, total=length, completed=done)
+
+    def advance(amount: int) -> None:
+        display.advance(task, amount)
+        for callback in callbacks.get():
+            callback.on_progress(description, int(display.tasks[0].completed), length)
+
+    if is_shown:
+        with using(_bar_is_open, True), display:
+            yield advance
+    else:
+        yield advance
 
 
 def duration(seconds: float) -> str:

@@ -15,14 +15,14 @@ from fieldmark.algorithms.concept_tuning import ConceptTuning
 from fieldmark.algorithms.concept_tuning_rare import ConceptTuningRare, channel_gaps
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.net import Net
-from fieldmark.options import fill
+from fieldmark.options import parse_options
 from tests.support import tiny_net, tiny_task
 
 
 def build(kind, backbone="cnn", classes=3, **options):
     torch.manual_seed(0)
     at_once = {} if kind is BiTuning else {"contrast_ramp": 0}
-    options = fill(kind.Options, {"keys": 2} | at_once | options)
+    options = parse_options(kind.Options, {"keys": 2} | at_once | options)
     return kind(tiny_net(backbone, classes), options, tiny_task(classes))
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import fieldmark
 from fieldmark.algorithms.registry import BUILT_IN, find_method
-from fieldmark.options import fill, names
+from fieldmark.options import field_names, parse_options
 from fieldmark.training.settings import Settings
 from tests.photo_sets import weights_of
 
@@ -67,10 +67,18 @@ def test_options_are_described_and_the_space_is_valid(method):
     (listed,) = fieldmark.methods(method)
     assert listed["summary"]
     assert all(option["help"] for option in listed["options"].values())
-    assert not listed["options"].keys() & {*names(Settings), "out", "config", "quiet", "overwrite"}
+    assert not listed["options"].keys() & {
+        *field_names(Settings),
+        "out",
+        "config",
+        "quiet",
+        "overwrite",
+    }
     for name, values in listed["space"].items():
         for value in values:
-            assert getattr(fill(find_method(method)[1].Options, {name: value}), name) == value
+            assert (
+                getattr(parse_options(find_method(method)[1].Options, {name: value}), name) == value
+            )
 
 
 def test_the_engine_names_no_method():
@@ -88,7 +96,7 @@ def test_it_learns_and_its_file_predicts_as_it_did(
     run = fieldmark.train(photos, tmp_path, method=method, **tiny[kind] | LONG_ENOUGH)
     assert run.metrics["test"]["top1"] == 1
     (done,) = assemblies
-    saved = fieldmark.load(run)._contents.net
+    saved = fieldmark.load(run).bundle.net
     images = torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         torch.testing.assert_close(saved(images), done.net.eval()(images), rtol=1e-4, atol=1e-4)
@@ -116,7 +124,7 @@ def test_a_resumed_run_equals_an_unbroken_one(
 def test_bf16_stays_finite(method, kind, photos, tiny, tmp_path, assemblies):
     fieldmark.train(photos, tmp_path, **settings_for(tiny, method, kind, precision="bf16"))
     (done,) = assemblies
-    assert done.loop.worker.bf16
+    assert done.loop.runtime.bf16
     assert all(map(math.isfinite, done.outcome.history[-1]["loss"].values()))
     for tensor in done.method.state_dict().values():
         assert tensor.dtype != torch.bfloat16

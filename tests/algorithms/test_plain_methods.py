@@ -47,7 +47,7 @@ def test_a_probe_encodes_each_photo_once(photos, tiny, tmp_path, monkeypatch):
 def test_lp_ft_starts_from_the_probes_logits(photos, tiny, tmp_path, trained):
     run = fieldmark.train(photos, tmp_path, method="lp-ft", head_lr=0, **tiny["cnn"])
     images = torch.randn(5, 3, 32, 32, generator=torch.Generator().manual_seed(0))
-    probe, tuned = (fieldmark.load(each)._contents.net for each in (trained, run))
+    probe, tuned = (fieldmark.load(each).bundle.net for each in (trained, run))
     features = probe.features(images)
     torch.testing.assert_close(tuned.head(features), probe.head(features), rtol=1e-3, atol=1e-3)
     assert not torch.equal(tuned.features(images), features)

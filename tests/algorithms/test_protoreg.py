@@ -6,13 +6,13 @@ import torch
 from fieldmark import Batch, FieldmarkError, protoreg_loss
 from fieldmark.algorithms.protoreg import ProtoReg
 from fieldmark.algorithms.protoreg_lp import ProtoRegLP
-from fieldmark.options import fill
+from fieldmark.options import parse_options
 from tests.support import tiny_net, tiny_task
 
 
 def ready(kind, epochs=2, **options):
     task = replace(tiny_task(), epochs=epochs)
-    method = kind(tiny_net(), fill(kind.Options, options), task).eval()
+    method = kind(tiny_net(), parse_options(kind.Options, options), task).eval()
     if prelude := method.prelude():
         prelude.setup()
     method.setup()

@@ -35,7 +35,7 @@ NAMES = {"blue": "<img src=x onerror=alert(1)>", "green": "${x_1} {{y}}", "red":
 def served(trained, tmp_path_factory):
     """A server whose environment asks for all that it must not do. No name can be looked up."""
     plain = fieldmark.load(trained)
-    model = fieldmark.Model(replace(plain._contents, classes=tuple(NAMES.values())), plain._device)
+    model = fieldmark.Model(replace(plain.bundle, classes=tuple(NAMES.values())), plain._device)
     uploads, private = tmp_path_factory.mktemp("uploads"), tmp_path_factory.mktemp("private")
     (private / "secret.txt").write_text("a secret")
     outbound, look_up = [], socket.getaddrinfo
@@ -126,7 +126,7 @@ def test_a_stalled_upload_holds_its_place_only_for_a_while(served, photos, monke
     with monkeypatch.context() as patch:
         patch.setattr(route, "UPLOAD_SECONDS", 0.05)
         assert ask(served, b"half", content_length="8")[0] == 408
-    monkeypatch.setattr(route, "MOST_WAITING", 1)
+    monkeypatch.setattr(route, "MAX_WAITING", 1)
     with closing(http.client.HTTPConnection("127.0.0.1", served.port, timeout=60)) as stalled:
         stalled.request("POST", "/predict", good[:9], {"Content-Length": len(good)})
         while not any(served.uploads.iterdir()):

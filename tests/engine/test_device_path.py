@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import fieldmark
-from fieldmark.data.cropping import FILTERS, cut, lay_out
+from fieldmark.data.cropping import FILTERS, pad_and_collate, resized_crop
 from fieldmark.data.views import Augmentation, Preprocessing
 from fieldmark.engine import inputs
 from tests.photo_sets import weights_of
@@ -25,7 +25,7 @@ def test_a_batch_is_cut_as_pillow_cuts_each_photo(shapes, interpolation):
     augmentation = Augmentation(crop_area=0.2, crop_shape="photo", flip=True)
     photos = [rng.integers(60, 190, (*shape, 3), dtype=np.uint8) for shape in shapes]
     crops = [augmentation.crop(shape[::-1], viewing, rng) for shape in shapes]
-    ours = cut(lay_out(photos, crops, pinned=False), 24, interpolation)
+    ours = resized_crop(pad_and_collate(photos, crops, pinned=False), 24, interpolation)
     pillows = np.stack(list(map(viewing.cut, map(Image.fromarray, photos), crops)))
     assert np.abs(ours.numpy().astype(int) - pillows).max() <= 1  # it rounds between the axes
 
@@ -33,7 +33,9 @@ def test_a_batch_is_cut_as_pillow_cuts_each_photo(shapes, interpolation):
 @pytest.mark.parametrize("device", DEVICES)
 def test_views_cut_on_the_device_train_as_the_hosts_do(device, photos, tiny, tmp_path, monkeypatch):
     batches = []
-    monkeypatch.setattr(inputs, "cut", lambda *a: batches.append(a[0].pixels.device) or cut(*a))
+    monkeypatch.setattr(
+        inputs, "resized_crop", lambda *a: batches.append(a[0].pixels.device) or resized_crop(*a)
+    )
     settings = tiny["vit"] | {"method": "ce", "optimizer": "sgd", "lr": 0.01, "device": device}
     host = fieldmark.train(photos, tmp_path / "a", augment_on="host", **settings)
     assert not batches

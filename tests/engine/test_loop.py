@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fieldmark
-from fieldmark.engine import worker
-from fieldmark.engine.stepper import Stepper
+from fieldmark.engine import runtime
+from fieldmark.engine.step import TrainStep
 from tests.photo_sets import weights_of, write_set
 
 
@@ -66,7 +66,7 @@ def test_two_devices_train_as_one_does_and_count_each_photo_once(photos, tiny, t
 def test_nodes_and_devices_come_from_the_launcher(environment, expected, monkeypatch):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
-    assert worker._cluster(1)[1:] == expected
+    assert runtime._cluster(1)[1:] == expected
 
 
 @pytest.mark.parametrize("cache_mb", [0, 1])
@@ -99,7 +99,7 @@ def test_cached_blocks_train_as_frozen_blocks_do(kind, photos, tiny, tmp_path):
 
 @pytest.mark.parametrize("method", ["ce", "protoreg", "protoreg-lp"])
 def test_a_step_reads_nothing_back_from_the_device(method, photos, tiny, tmp_path, monkeypatch):
-    operations, step = set(), Stepper.step
+    operations, step = set(), TrainStep.step
 
     class Recording(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -110,7 +110,7 @@ def test_a_step_reads_nothing_back_from_the_device(method, photos, tiny, tmp_pat
         with Recording():
             return step(self, *arguments)
 
-    monkeypatch.setattr(Stepper, "step", recorded)
+    monkeypatch.setattr(TrainStep, "step", recorded)
     fieldmark.train(photos, tmp_path, method=method, **tiny["cnn"])
     assert "_fused_adamw_" in operations
     assert not operations & {"_local_scalar_dense", "nonzero", "masked_select", "_unique2"}

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fieldmark.algorithms.ce import CE
-from fieldmark.engine.optimiser import Optimisation, build_optimiser
+from fieldmark.engine.optimiser import OptimConfig, build_optimiser
 from tests.support import tiny_net, tiny_task
 
 
@@ -15,7 +15,7 @@ from tests.support import tiny_net, tiny_task
 )
 def test_schedules_match_torchs(schedule, reference):
     optimiser = torch.optim.SGD([torch.zeros(1)], lr=1)
-    scheduler, ours = reference(optimiser), Optimisation(schedule=schedule, warmup=0)
+    scheduler, ours = reference(optimiser), OptimConfig(schedule=schedule, warmup=0)
     for step in range(50):
         assert ours.rate_factor(step, 50) == pytest.approx(scheduler.get_last_lr()[0])
         optimiser.step()
@@ -23,14 +23,14 @@ def test_schedules_match_torchs(schedule, reference):
 
 
 def test_warm_up_rises_evenly_to_the_full_rate():
-    factors = [Optimisation(warmup=0.3).rate_factor(step, 10) for step in range(4)]
+    factors = [OptimConfig(warmup=0.3).rate_factor(step, 10) for step in range(4)]
     assert factors == pytest.approx([0.25, 0.5, 0.75, 1])
 
 
 def test_fused_sgd_on_channels_last_equals_the_papers_plain_sgd():
     task, plain = tiny_task(), tiny_net()
     fast = CE(tiny_net(), None, task).to(memory_format=torch.channels_last)
-    settings = Optimisation(optimizer="sgd", lr=1e-3, head_lr=1e-2, weight_decay=0.1)
+    settings = OptimConfig(optimizer="sgd", lr=1e-3, head_lr=1e-2, weight_decay=0.1)
     groups = [
         {"params": plain.backbone.parameters()},
         {"params": plain.head.parameters(), "lr": 0.01},

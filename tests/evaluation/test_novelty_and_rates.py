@@ -6,7 +6,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 
 from fieldmark import FieldmarkError
 from fieldmark.evaluation.calibration import Calibration, calibrate
-from fieldmark.evaluation.novelty import class_means, familiarity
+from fieldmark.evaluation.ood import class_means, ood_score
 
 
 def draw(photos, seed, spread=3.0):
@@ -32,7 +32,7 @@ def test_familiarity_matches_a_plain_loop(seed):
         torch.testing.assert_close(class_means(features[rest], labels[rest], 4), means)
         nearest = cosine_similarity(features[[row]], means).max()
         expected = pytest.approx(nearest * logits[row].softmax(0).max().item() ** 0.2, abs=1e-5)
-        assert familiarity(features[[row]], logits[[row]], means).item() == expected
+        assert ood_score(features[[row]], logits[[row]], means).item() == expected
 
 
 @pytest.mark.parametrize(("spread", "coverage"), [(3, 0.8), (3, 0.95), (8, 0.9), (20, 0.9)])

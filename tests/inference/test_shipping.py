@@ -21,7 +21,7 @@ from fieldmark import FieldmarkError
 from fieldmark.cli.main import app
 from fieldmark.data.layouts import read_dataset
 from fieldmark.evaluation.calibration import Calibration, calibrate
-from fieldmark.evaluation.novelty import class_means, familiarity
+from fieldmark.evaluation.ood import class_means, ood_score
 from fieldmark.inference import model as model_module
 from fieldmark.inference import onnx_file
 from fieldmark.inference.model_file import read_model, write_model
@@ -50,19 +50,19 @@ def shipped(photos, tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shipped")
     run = fieldmark.train(photos, folder / "run", method="probe", **tiny["vit"])
     model = fieldmark.load(run, device="cpu")
-    net = model._contents.net
+    net = model.bundle.net
     net.backbone = net.backbone.with_patches()
     net.head = torch.nn.Linear(net.backbone.dim, 3).requires_grad_(False)
     _, features, labels = labelled_outputs(model, photos, read_dataset(photos).samples)
     weight, bias = fit_logistic(features, labels, 3, 1e-2)
     net.head.load_state_dict({"weight": weight, "bias": bias})
     logits, prototypes = net.head(features), class_means(features, labels, 3)
-    contents = replace(
-        model._contents,
-        calibration=calibrate(logits, labels, familiarity(features, logits, prototypes)),
+    bundle = replace(
+        model.bundle,
+        calibration=calibrate(logits, labels, ood_score(features, logits, prototypes)),
         prototypes=prototypes,
     )
-    write_model(folder / "colours.safetensors", contents)
+    write_model(folder / "colours.safetensors", bundle)
     return folder / "colours.safetensors"
 
 
@@ -133,7 +133,7 @@ def test_photos_are_decoded_while_the_model_runs(shipped, photos, monkeypatch):
         assert decoded.wait(20)
 
     monkeypatch.setattr(model_module, "decode", decode_blue_during_a_pass)
-    model._contents.net.head.register_forward_pre_hook(wait_for_blue)
+    model.bundle.net.head.register_forward_pre_hook(wait_for_blue)
     assert model.predict([red] * 8 + [blue])[-1].label == "blue"
 
 
@@ -162,9 +162,9 @@ def test_added_classes_are_learnt_and_the_old_ones_kept(shipped, photos, new_pho
 def test_one_photo_adds_a_class_to_a_head_without_bias(
     shipped, photos, new_photos, tmp_path, capsys
 ):
-    contents = read_model(shipped)
-    contents.net.head.bias = None
-    write_model(tmp_path / "old", contents)
+    bundle = read_model(shipped)
+    bundle.net.head.bias = None
+    write_model(tmp_path / "old", bundle)
     data = tmp_path / "data"
     shutil.copytree(photos / "test" / "red", data / "red")
     (data / "cyan").mkdir()
@@ -175,7 +175,7 @@ def test_one_photo_adds_a_class_to_a_head_without_bias(
         "cyan"
     }
     head = read_model(added).net.head
-    assert torch.equal(head.weight[:3], contents.net.head.weight)
+    assert torch.equal(head.weight[:3], bundle.net.head.weight)
     assert not head.bias[:3].any()
 
 
@@ -269,7 +269,7 @@ def assert_same_answers(path, model, photos):
     import onnxruntime
 
     model = fieldmark.load(model, device="cpu")
-    size = model._contents.preprocessing.size
+    size = model.bundle.preprocessing.size
     pixels = np.stack([Image.open(path).resize((size, size)) for path in photos.glob("test/*/*")])
     pixels = np.concatenate([pixels, pixels // 2 + pixels[::-1] // 2])
     names = ["candidates", "unknown", "embedding"]
@@ -291,12 +291,12 @@ def test_the_onnx_file_stands_alone_and_takes_any_batch(exported, shipped, photo
 
 
 def test_a_cnn_with_a_neck_and_no_calibration_exports(trained, photos, tmp_path):
-    contents = read_model(trained.model_path)
-    backbone = contents.net.backbone
+    bundle = read_model(trained.model_path)
+    backbone = bundle.net.backbone
     with seeded(0):
         net = Net(backbone, torch.nn.Linear(8, 3), FrontDoor(backbone.map_dim, 8, 16))
     write_model(
-        tmp_path / "m", replace(contents, net=net, calibration=Calibration(), prototypes=None)
+        tmp_path / "m", replace(bundle, net=net, calibration=Calibration(), prototypes=None)
     )
     (path,) = fieldmark.export(tmp_path / "m", onnx=tmp_path / "m.onnx")
     assert_same_answers(path, tmp_path / "m", photos)
@@ -305,9 +305,9 @@ def test_a_cnn_with_a_neck_and_no_calibration_exports(trained, photos, tmp_path)
 def test_an_onnx_file_that_differs_is_not_written(exported, shipped, tmp_path, monkeypatch):
     import onnx
 
-    contents = read_model(shipped)
-    contents.net.head.weight.neg_()
-    write_model(tmp_path / "other", contents)
+    bundle = read_model(shipped)
+    bundle.net.head.weight.neg_()
+    write_model(tmp_path / "other", bundle)
     (tmp_path / "earlier.onnx").write_text("earlier")
     before = snapshot(tmp_path)
     monkeypatch.setattr(onnx_file, "_convert", lambda *_: onnx.load(exported))
@@ -343,8 +343,8 @@ def test_timm_loads_the_backbone_as_the_docs_show(kind, shipped, trained, tmp_pa
 def test_a_backbone_that_timm_would_compute_differently_is_refused(trained, tmp_path):
     with seeded(0):
         backbone = load_backbone("byol-test_resnet", size=32, pretrained=False)
-    contents = read_model(trained.model_path)
-    write_model(tmp_path / "m", replace(contents, net=Net(backbone, contents.net.head)))
+    bundle = read_model(trained.model_path)
+    write_model(tmp_path / "m", replace(bundle, net=Net(backbone, bundle.net.head)))
     with pytest.raises(FieldmarkError, match="nothing was written"):
         fieldmark.export(tmp_path / "m", timm=tmp_path / "backbone")
     assert list(tmp_path.iterdir()) == [tmp_path / "m"]

@@ -62,7 +62,7 @@ def test_the_copy_closes_in_by_the_momentum_and_keeps_its_buffers():
     nn.init.constant_(model.weight, 2)
     model.running_mean += 1
     for step in (1, 2, 3):
-        trailing.follow(model)
+        trailing.update(model)
         assert_close(model.weight - trailing.module.weight, torch.full((2,), 0.9**step))
     assert not trailing.module.running_mean.any()
     assert not trailing(torch.randn(3, 2, requires_grad=True)).requires_grad

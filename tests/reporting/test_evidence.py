@@ -13,7 +13,7 @@ from fieldmark import FieldmarkError, Model, Net
 from fieldmark.analysis import evidence
 from fieldmark.data.views import Preprocessing
 from fieldmark.evaluation.calibration import Calibration
-from fieldmark.inference.model_file import Contents
+from fieldmark.inference.model_file import ModelBundle
 from fieldmark.models.loading import load_backbone
 from fieldmark.parts.front_door import FrontDoor
 from fieldmark.reporting.evidence import methods_for, model_view
@@ -41,10 +41,10 @@ def untrained(architecture, size, neck=False, wide=False, **view):
     net = Net(backbone, nn.Linear(16 if neck else backbone.dim, 3), door).eval()
     view = {"resize": "squash", "eval_crop": 1.0, "interpolation": "bilinear"} | view
     inputs = Preprocessing(size=size, decode_side=400, mean=(0.5,) * 3, std=(0.25,) * 3, **view)
-    contents = Contents(
+    bundle = ModelBundle(
         net=net, classes=CLASSES, preprocessing=inputs, calibration=Calibration(), method="ce"
     )
-    return Model(contents, torch.device("cpu"))
+    return Model(bundle, torch.device("cpu"))
 
 
 @cache
@@ -53,7 +53,7 @@ def learnt(kind):
     rng = np.random.default_rng(0)
     with seeded(0):
         model = untrained(architecture, size, neck=kind == "neck", wide=kind == "wide")
-    net, labels = model._contents.net.train(), torch.arange(12) % 3
+    net, labels = model.bundle.net.train(), torch.arange(12) % 3
     optimiser = torch.optim.Adam(net.parameters(), 3e-3 if kind == "cnn" else 5e-4)
     steps = 80 if kind == "neck" else 40
     for _ in range(steps):
@@ -62,7 +62,7 @@ def learnt(kind):
             marked(size, {mark: int(label), decoy: None}, rng)
             for label, (mark, decoy) in zip(labels, places, strict=True)
         ]
-        images = model._contents.preprocessing.normalise(torch.from_numpy(np.stack(photos)))
+        images = model.bundle.preprocessing.normalise(torch.from_numpy(np.stack(photos)))
         optimiser.zero_grad()
         cross_entropy(net(images.contiguous()), labels).backward()
         optimiser.step()
@@ -108,7 +108,7 @@ def test_of_two_marks_each_class_leads_on_its_own(kind):
 
 def test_with_mean_pooling_every_method_is_the_rectified_cam():
     model, photo = learnt("cnn"), marked(96, {(2, 2): 1}, np.random.default_rng(1))
-    net = model._contents.net
+    net = model.bundle.net
     cells = net.backbone.model.forward_features(model_view(model, photo)[1])[0]
     cam = torch.einsum("d,dhw->hw", net.head.weight[1], cells).relu()
     assert methods_for(model) == ("hires-cam", "grad-cam", "cam")
@@ -121,10 +121,10 @@ def test_with_mean_pooling_every_method_is_the_rectified_cam():
 @pytest.mark.parametrize("method", ["hires-cam", "grad-cam"])
 def test_a_neck_that_only_rotates_the_mean_changes_no_map(method):
     plain, photo = learnt("cnn"), marked(96, {(2, 0): 2}, np.random.default_rng(1))
-    backbone, head = plain._contents.net.backbone, deepcopy(plain._contents.net.head)
+    backbone, head = plain.bundle.net.backbone, deepcopy(plain.bundle.net.head)
     neck = FrontDoor(backbone.dim, backbone.dim, merge="sum").requires_grad_(False)
     head.weight.copy_(head.weight @ neck(torch.eye(backbone.dim)[..., None, None]))
-    model = Model(replace(plain._contents, net=Net(backbone, head, neck)), torch.device("cpu"))
+    model = Model(replace(plain.bundle, net=Net(backbone, head, neck)), torch.device("cpu"))
     expected = evidence(plain, photo, method="cam").map
     np.testing.assert_allclose(evidence(model, photo, method=method).map, expected, atol=1e-4)
 

@@ -82,7 +82,7 @@ def test_concept_tuning_shows_matched_patches_and_attention(concept_run, photos,
     assert 1 <= len(own.boxes) == len(found.concepts.matches) <= 4
     assert (tmp_path / "page.html").read_text().count('alt="Its match"') == len(own.boxes)
 
-    net, images = model._contents.net, model_view(model, photo)[1]
+    net, images = model.bundle.net, model_view(model, photo)[1]
     left, top, right, bottom = (round(64 * share) for share in own.boxes[-1])
     logits = net(images[..., top:bottom, left:right])[0]
     torch.testing.assert_close(own.codes[-1], logits / logits.norm())
@@ -107,7 +107,7 @@ def test_shuffled_patches_are_matched_back():
 
 def test_the_page_is_whole_offline_and_shows_names_as_typed(trained, photos, tmp_path, browser):
     model = fieldmark.load(trained)
-    renamed = fieldmark.Model(replace(model._contents, classes=NAMES), model._device)
+    renamed = fieldmark.Model(replace(model.bundle, classes=NAMES), model.device)
     out = tmp_path / "page.html"
     fieldmark.explain(renamed, sorted(photos.glob("test/*/0.png")), out=out)
     page, trouble = browser.new_page(), []

@@ -106,10 +106,10 @@ def test_a_probe_keeps_the_pretrained_features(trained):
 
 
 def test_pretrained_features_pool_the_patches_where_the_model_does(top_tuned, tmp_path):
-    folder, contents = copy_of(top_tuned, tmp_path / "run"), read_model(top_tuned.folder)
-    wide = contents.net.backbone.with_patches()
+    folder, bundle = copy_of(top_tuned, tmp_path / "run"), read_model(top_tuned.folder)
+    wide = bundle.net.backbone.with_patches()
     net = fieldmark.Net(wide, torch.nn.Linear(wide.dim, 3))
-    write_model(folder / "model.safetensors", replace(contents, net=net, prototypes=None))
+    write_model(folder / "model.safetensors", replace(bundle, net=net, prototypes=None))
     narrow, both = (
         analysis.pretrained_features(analysis.read_outputs(run)) for run in (top_tuned, folder)
     )
@@ -122,7 +122,7 @@ def test_a_runs_geometry_is_that_of_its_features(trained):
     for name in ("train", "val"):
         views = [model_view(model, Path(split["root"], each["path"]))[1] for each in split[name]]
         labels = [model.classes.index(each["label"]) for each in split[name]]
-        arrays += [model._contents.net.features(torch.cat(views)), np.array(labels)]
+        arrays += [model.bundle.net.features(torch.cat(views)), np.array(labels)]
     expected = analysis.prototype_geometry(*arrays)
     assert analysis.run_geometry(trained) == pytest.approx(expected, rel=1e-3)
 

@@ -193,11 +193,11 @@ def test_with_a_rate_the_validation_photos_are_not_learnt(photos, tiny, tmp_path
 def test_unknown_is_set_on_held_out_photos_and_finds_a_stranger(method, tiny, tmp_path):
     data = write_set(tmp_path / "data", train=40, test=30)
     run = fieldmark.train(data, tmp_path / "run", method=method, **tiny["cnn"])
-    contents, saved = read_model(run.model_path), load_file(run.folder / "outputs.safetensors")
-    unseen = contents.familiarity(saved["test.features"].float(), saved["test.logits"])
-    held_out = torch.tensor(contents.calibration.familiarities)
+    bundle, saved = read_model(run.model_path), load_file(run.folder / "outputs.safetensors")
+    unseen = bundle.ood_score(saved["test.features"].float(), saved["test.logits"])
+    held_out = torch.tensor(bundle.calibration.familiarities)
     assert held_out.quantile(0.1) < unseen.median() < held_out.quantile(0.9)
-    assert contents.calibration.is_unknown(unseen).double().mean() < 0.2
+    assert bundle.calibration.is_unknown(unseen).double().mean() < 0.2
     stripes = np.indices((40, 40, 3)).sum(0) // 5 % 2 * 255
     assert fieldmark.predict(run, stripes.astype(np.uint8))[0].unknown
 

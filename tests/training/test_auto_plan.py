@@ -122,5 +122,5 @@ def test_in_bf16_the_slow_first_pass_of_a_shape_is_not_taken_for_the_pace(monkey
     monkeypatch.setattr(backbone, "split", lambda _: parts)
     timer = SimpleNamespace(perf_counter=lambda: clock[0])
     monkeypatch.setattr("fieldmark.training.auto.speed.time", timer)
-    worker = SimpleNamespace(device=torch.device("cpu"), bf16=True, autocast=nullcontext)
-    assert measure(backbone, 2, 16, worker)[:3] == (1, 1, 1)
+    runtime = SimpleNamespace(device=torch.device("cpu"), bf16=True, autocast=nullcontext)
+    assert measure(backbone, 2, 16, runtime)[:3] == (1, 1, 1)

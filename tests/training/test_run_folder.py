@@ -11,7 +11,7 @@ from filelock import FileLock
 
 import fieldmark
 from fieldmark import FieldmarkError
-from fieldmark.engine.stepper import Stepper
+from fieldmark.engine.step import TrainStep
 from fieldmark.runs import files
 from tests.photo_sets import snapshot, write_set
 
@@ -155,8 +155,8 @@ def test_a_killed_process_resumes_to_the_same_model(photos, tiny, tmp_path, monk
     done = torch.load(out / "checkpoint-tuning.pt")["outcome"]["epochs"]
     whole = fieldmark.train(photos, tmp_path / "whole", **settings)
 
-    steps, step = [], Stepper.step
-    monkeypatch.setattr(Stepper, "step", lambda *given: steps.append(1) or step(*given))
+    steps, step = [], TrainStep.step
+    monkeypatch.setattr(TrainStep, "step", lambda *given: steps.append(1) or step(*given))
     resumed = fieldmark.train(photos, out, **settings)
     assert len(steps) == 3 * (30 - done) > 0
     assert resumed.model_path.read_bytes() == whole.model_path.read_bytes()

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fieldmark import FieldmarkError
-from fieldmark.options import names
+from fieldmark.options import field_names
 from fieldmark.runs.config_file import config_text
 from fieldmark.training.recipes import NAMED, Recipe, recipe_for
 from fieldmark.training.request import Request, merge
@@ -117,7 +117,7 @@ def test_every_recipe_fits_the_methods_that_it_names(name):
 
 def test_the_docs_list_every_setting():
     page = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
-    assert set(names(Settings)) <= set(re.findall(r"`(\w+)`", page))
+    assert set(field_names(Settings)) <= set(re.findall(r"`(\w+)`", page))
 
 
 def test_what_follows_from_a_changed_choice_is_not_kept(tmp_path):

@@ -105,7 +105,7 @@ class BiTuning(Method):
 
     def after_step(self) -> None:
         if self.options.contrast_weight:
-            self.key_encoder.follow(Net(self.net.backbone, self.projector))
+            self.key_encoder.update(Net(self.net.backbone, self.projector))
 
     def head_rate_parameters(self) -> Iterable[nn.Parameter]:
         return self.net.head.parameters()  # the projector learns at the backbone's rate

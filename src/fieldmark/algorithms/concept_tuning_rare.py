@@ -102,7 +102,7 @@ class ConceptTuningRare(Method):
     def after_step(self) -> None:
         self.steps_taken += 1
         if self.options.image_weight or self.options.patch_weight:
-            self.key_encoder.follow(self.plain_net())
+            self.key_encoder.update(self.plain_net())
 
     def _image_contrast(self, batch: Batch, logits: Tensor) -> Tensor:
         own = unit(self.key_encoder(batch.views[1]))

@@ -19,7 +19,7 @@ from fieldmark.parts.anchor import half_squared_norm
 from fieldmark.parts.copies import Frozen
 from fieldmark.parts.logistic import fit_logistic
 from fieldmark.parts.precision import full_precision
-from fieldmark.parts.ranks import total
+from fieldmark.parts.ranks import all_reduce_sum
 
 PUBLISHED_BATCH = 48  # the published weight belongs to a sum over this many photos
 SCORING_BATCH = 32
@@ -144,7 +144,7 @@ class Delta(Method):
         for batch in photos.batches(SCORING_BATCH, chosen):
             rises += self.loss_rises(batch, *probe)
         # The ranks may differ in the last bits. Their sum is one value, and its scale drops out.
-        scores = total(rises).split(self.widths)
+        scores = all_reduce_sum(rises).split(self.widths)
         temperature = self.options.attention_temperature
         self.attention.copy_(torch.cat([attention_from(score, temperature) for score in scores]))
 

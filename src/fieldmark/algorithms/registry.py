@@ -62,7 +62,7 @@ def find_method(method: str | type[Method]) -> tuple[str, type[Method]]:
         name = f"{Path(source).resolve()}:{attribute}" if source.endswith(".py") else method
         kind = _load(name)
     else:
-        name = options.plain_name(method)
+        name = options.normalise_name(method)
         locations = (
             _built_in() if name in BUILT_IN else _locations()
         )  # entry points are slow to list
@@ -89,7 +89,7 @@ def _built_in() -> dict[str, str]:
 def _locations() -> dict[str, str]:
     locations = _built_in()
     for entry in entry_points(group=ENTRY_POINT_GROUP):
-        locations.setdefault(options.plain_name(entry.name), entry.value)
+        locations.setdefault(options.normalise_name(entry.name), entry.value)
     return locations
 
 

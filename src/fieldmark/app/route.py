@@ -15,7 +15,7 @@ from fieldmark.inference.model import Model
 from fieldmark.reporting.evidence import evidence, methods_for
 from fieldmark.reporting.pages import image_uri
 
-MOST_WAITING = 64  # photos on their way in, or in line for the model
+MAX_WAITING = 64  # photos on their way in, or in line for the model
 UPLOAD_SECONDS = 60
 
 
@@ -34,7 +34,7 @@ class Predictor:
     async def answer(self, request: Request) -> Response:
         self.waiting += 1
         try:
-            if self.waiting > MOST_WAITING:
+            if self.waiting > MAX_WAITING:
                 raise _Refused(503, "Too many photos are waiting. Send this one again shortly.")
             top, with_evidence = _options(request)
             with TemporaryDirectory(prefix="fieldmark-upload-") as folder:
@@ -72,7 +72,7 @@ class Predictor:
             ) from None
 
     def _label(self, path: Path, top: int, with_evidence: bool) -> dict[str, Any]:
-        photo = decode(path, self.model._contents.preprocessing.decode_side)
+        photo = decode(path, self.model.bundle.preprocessing.decode_side)
         (prediction,) = self.model.predict(photo, top=top)
         answer = prediction.to_dict()
         if with_evidence and methods_for(self.model):

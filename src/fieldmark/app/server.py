@@ -7,9 +7,9 @@ from ipaddress import ip_address
 from os import PathLike
 from typing import TYPE_CHECKING
 
-from fieldmark import progress
 from fieldmark.errors import FieldmarkError, require
 from fieldmark.inference.model import Model, load
+from fieldmark.progress import logger
 
 if TYPE_CHECKING:
     import uvicorn
@@ -31,10 +31,8 @@ def serve(
         model = model if isinstance(model, Model) else load(model, device=device)
         server = make_server(model, listener, max_upload_mb)
         if not _is_loopback(listener):
-            progress.say("Note: there is no login. Whoever can reach this address can use it.")
-        progress.say(
-            f"Serving {len(model.classes):,} classes at {address(listener)} (Ctrl-C stops)"
-        )
+            logger.warning("Note: there is no login. Whoever can reach this address can use it.")
+        logger.info(f"Serving {len(model.classes):,} classes at {address(listener)} (Ctrl-C stops)")
         with suppress(KeyboardInterrupt):
             server.run([listener])
 

@@ -16,9 +16,10 @@ from fieldmark.data.duplicates import find_copies, grouped
 from fieldmark.data.layouts import read_dataset
 from fieldmark.data.layouts.table import FaultyRows
 from fieldmark.data.likeness import survey
-from fieldmark.data.names import counted
+from fieldmark.data.names import pluralise
 from fieldmark.data.splits import class_names
 from fieldmark.errors import FieldmarkError
+from fieldmark.progress import logger
 from fieldmark.runs.files import user_path
 
 DEFAULT_BACKBONE = "dinov2-small"
@@ -42,11 +43,11 @@ def check(
     `doubts=False` skips the one slow part, which passes every photo through `backbone` to find
     doubtful labels. `page` is an HTML file to write, with the findings as pictures.
     """
-    with progress.quietly(quiet):
+    with progress.quiet_logging(quiet):
         page_path = None if page is None else _page_path(user_path(page), user_path(data))
         dataset, found = _read(user_path(data), image_column, label_column)
         classes = class_names(dataset, dataset.samples)
-        progress.say(f"Checking {counted(len(dataset.samples), 'photo')} ({dataset.layout}).")
+        logger.info(f"Checking {pluralise(len(dataset.samples), 'photo')} ({dataset.layout}).")
 
         seen = survey(dataset.root, [sample.path for sample in dataset.samples])
         readable = [sample for sample in dataset.samples if sample.path in seen.prints]
@@ -82,7 +83,7 @@ def check(
             from fieldmark.checking.page import write_check_page
 
             write_check_page(page_path, result, found, dataset)
-            progress.say(f"Wrote {page_path}")
+            logger.info(f"Wrote {page_path}")
         return result
 
 
@@ -129,5 +130,5 @@ def _doubted(
             raise
         notes.append(f"The labels were not checked. {error}")
         return None
-    progress.say("Looking for doubtful labels; --no-doubts skips this slow part.")
+    logger.info("Looking for doubtful labels; --no-doubts skips this slow part.")
     return doubts(samples, encode(backbone, root, [sample.path for sample in samples], place))

@@ -13,11 +13,11 @@ from fieldmark import progress
 from fieldmark.checking.findings import Finding
 from fieldmark.data.dataset import Sample
 from fieldmark.data.photos import decode
-from fieldmark.data.threads import ahead, chunks
+from fieldmark.data.threads import batched, prefetch
 from fieldmark.data.views import Preprocessing
 from fieldmark.models.backbone import Backbone
-from fieldmark.models.devices import has_bf16, inference_batch
-from fieldmark.options import fill
+from fieldmark.models.devices import has_bf16, inference_batch_size
+from fieldmark.options import parse_options
 from fieldmark.parts.logistic import fit_logistic
 
 FOLDS = 5
@@ -29,9 +29,9 @@ _ITERATIONS = 60
 def encode(backbone: Backbone, root: Path, paths: Sequence[str], device: torch.device) -> Tensor:
     """The frozen features (N, D) of the whole photos."""
     whole = {"decode_side": round(1.5 * backbone.inputs.size), "resize": "squash", "eval_crop": 1.0}
-    inputs = fill(Preprocessing, vars(backbone.inputs) | whole)
-    size = inference_batch(device)
-    views = ahead(lambda path: inputs.view(decode(root / path, inputs.decode_side)), paths, size)
+    inputs = parse_options(Preprocessing, vars(backbone.inputs) | whole)
+    size = inference_batch_size(device)
+    views = prefetch(lambda path: inputs.view(decode(root / path, inputs.decode_side)), paths, size)
     backbone.to(device)
     features = []
     with (
@@ -39,7 +39,7 @@ def encode(backbone: Backbone, root: Path, paths: Sequence[str], device: torch.d
         torch.no_grad(),
         torch.autocast(device.type, torch.bfloat16, enabled=has_bf16(device)),
     ):
-        for batch in chunks(views, size):
+        for batch in batched(views, size):
             pixels = torch.from_numpy(np.stack(batch)).to(device)
             features.append(backbone(inputs.normalise(pixels)).float())
             advance(len(batch))
@@ -78,7 +78,7 @@ def _contradicted(
         # Without the classes' shares, or a rare class would be doubted for being rare.
         shares = labels.bincount().log()
         judged = (r for r, each in enumerate(folds) if each == fold and sizes[samples[r].label] > 1)
-        for rows in chunks(judged, 1024):
+        for rows in batched(judged, 1024):
             probabilities = (linear(features[rows], *head) - shares).softmax(1).cpu().numpy()
             for row, likely in zip(rows, probabilities, strict=True):
                 sample, best = samples[row], likely.argmax()

@@ -9,8 +9,8 @@ from fieldmark.data.dataset import Dataset, Sample
 from fieldmark.data.duplicates import Copies
 from fieldmark.data.layouts.table import FaultyRows
 from fieldmark.data.likeness import Survey
-from fieldmark.data.names import counted, natural
-from fieldmark.errors import some
+from fieldmark.data.names import natural_key, pluralise
+from fieldmark.errors import truncate_list
 
 # Each kind's heading, in the order of the report.
 KINDS = {
@@ -24,7 +24,7 @@ KINDS = {
     "rare-class": "Rare classes",
     "suspect-label": "Doubtful labels",
 }
-FEWEST_PHOTOS = 5
+MIN_PHOTOS = 5
 RARE_SHARE = 0.1  # of the median class
 
 
@@ -74,11 +74,11 @@ def of_classes(classes: Sequence[str], readable: Sequence[Sample]) -> Iterator[F
                 f"'{name}' has no readable training photo, so no model can learn it. Add some, "
                 "or spell the name alike in all splits.",
             )
-        elif len(samples) < max(FEWEST_PHOTOS, RARE_SHARE * usual):
+        elif len(samples) < max(MIN_PHOTOS, RARE_SHARE * usual):
             yield Finding(
                 "rare-class",
                 _paths(samples),
-                f"'{name}' has only {counted(len(samples), noun)}; the median class has "
+                f"'{name}' has only {pluralise(len(samples), noun)}; the median class has "
                 f"{usual:,.0f}. Add photos, or merge it with another class.",
             )
 
@@ -86,12 +86,13 @@ def of_classes(classes: Sequence[str], readable: Sequence[Sample]) -> Iterator[F
 def of_copies(copies: Copies) -> Iterator[Finding]:
     """A leak, a conflict or both; failing those, a duplicate."""
     paths = _paths(copies.samples)
-    same = f"{'Identical files' if copies.exact else 'Versions of one picture'}: {some(paths)}."
+    kind = "Identical files" if copies.exact else "Versions of one picture"
+    same = f"{kind}: {truncate_list(paths)}."
     if len(copies.splits) > 1:
         splits = " and ".join(sorted(copies.splits))
         yield Finding("leak", paths, f"{same} They are in {splits}: keep them in one split.")
     if len(copies.labels) > 1:
-        labels = some([f"'{label}'" for label in copies.labels])
+        labels = truncate_list([f"'{label}'" for label in copies.labels])
         yield Finding("conflict", paths, f"{same} They are labelled {labels}: keep the right one.")
     if len(copies.splits) == len(copies.labels) == 1:
         yield Finding("duplicate", paths, f"{same} One is enough.")
@@ -102,7 +103,7 @@ def of_groups(samples: Sequence[Sample]) -> Iterator[Finding]:
     for sample in samples:
         if sample.group is not None:
             groups.setdefault(sample.group, []).append(sample)
-    for name in sorted(groups, key=natural):
+    for name in sorted(groups, key=natural_key):
         sizes = Counter(sample.split for sample in groups[name])
         if len(sizes) > 1:
             spread = " and ".join(f"{size:,} in {split}" for split, size in sorted(sizes.items()))

@@ -8,8 +8,8 @@ from fieldmark.checking.findings import KINDS, Finding
 from fieldmark.data.dataset import Dataset
 from fieldmark.reporting.pages import thumbnails, write_page
 
-MOST_FINDINGS = 60  # of a kind
-MOST_PHOTOS = 4  # of a finding
+MAX_FINDINGS = 60  # of a kind
+MAX_PHOTOS = 4  # of a finding
 _WITHOUT_PICTURES = ("bad-row", "missing-file", "unreadable")
 
 
@@ -22,8 +22,8 @@ def write_check_page(
     for kind, title in KINDS.items():
         of_kind = [finding for finding in found if finding.kind == kind]
         shown = []
-        for finding in of_kind[:MOST_FINDINGS]:
-            paths = () if kind in _WITHOUT_PICTURES else finding.paths[:MOST_PHOTOS]
+        for finding in of_kind[:MAX_FINDINGS]:
+            paths = () if kind in _WITHOUT_PICTURES else finding.paths[:MAX_PHOTOS]
             photos = [samples[each] for each in paths if each in samples]
             pictured += [photo.path for photo in photos]
             shown.append({"message": finding.message, "photos": photos})

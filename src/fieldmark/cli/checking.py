@@ -48,11 +48,11 @@ def check(
 
 def _lines(result: Mapping[str, Any]) -> Iterator[str]:
     from fieldmark.checking.findings import KINDS
-    from fieldmark.data.names import counted
+    from fieldmark.data.names import pluralise
 
     counts = result["counts"]
     yield (
-        f"{result['root']}: {result['layout']}, {counted(len(result['classes']), 'class')}; "
+        f"{result['root']}: {result['layout']}, {pluralise(len(result['classes']), 'class')}; "
         f"{counts['train']:,} training, {counts['val']:,} validation and {counts['test']:,} "
         "test photos."
     )

@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 import fieldmark
 from fieldmark.cli.common import AsJson, Device, Quiet, SkipUnreadable, describe_scores
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.errors import FieldmarkError, truncate_list
 
 if TYPE_CHECKING:
     from fieldmark.inference.predictions import Failure, Prediction
@@ -38,15 +38,16 @@ def predict(
     from fieldmark import progress
     from fieldmark.inference.spreadsheet import spreadsheet
     from fieldmark.models.devices import keep_freed_memory
+    from fieldmark.progress import logger
 
     keep_freed_memory()  # it is process-wide, so `load` leaves it alone
     loaded = fieldmark.load(
         model, device=device or "auto", coverage=coverage, unknown_rate=unknown_rate
     )
     for note in loaded.notes:
-        progress.say(f"Note: {note}")
+        logger.warning(f"Note: {note}")
     if csv and csv.name.lower() == "labels.csv":
-        progress.say(
+        logger.warning(
             f"Warning: given {csv.absolute().parent} as DATA, train and evaluate will take the "
             "guesses in labels.csv for true labels. Rename it unless you mean that."
         )
@@ -54,7 +55,7 @@ def predict(
     with ExitStack() as stack:
         write_row = stack.enter_context(spreadsheet(csv)) if csv else None
         # On a terminal the lines themselves show the progress.
-        stack.enter_context(progress.quietly(sys.stdout.isatty()))
+        stack.enter_context(progress.quiet_logging(sys.stdout.isatty()))
         advance = stack.enter_context(progress.bar("Labelling", lambda: _count(paths)))
         for result in loaded.stream(paths, top=top):
             failures += isinstance(result, fieldmark.Failure)
@@ -118,7 +119,7 @@ def _line(prediction: "Prediction") -> str:
     elif not prediction.candidates:
         columns.append("unsure: no class is likely enough")
     elif len(prediction.candidates) > 1:
-        columns.append(f"or {some(prediction.candidates[1:], 3)}")
+        columns.append(f"or {truncate_list(prediction.candidates[1:], 3)}")
     elif prediction.confidence < 0.5:
         columns.append("unsure: more likely wrong than right")
     return "\t".join(columns)

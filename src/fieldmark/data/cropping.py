@@ -9,7 +9,7 @@ from torch import Tensor
 from fieldmark.data.views import Crop, Pixels
 
 
-class Canvas(NamedTuple):
+class PaddedBatch(NamedTuple):
     pixels: Tensor  # uint8 (B, H, W, 3): each photo in the top left corner
     spans: Tensor  # (B, [rows, columns], [start, end, the photo's length]); mirrored: start > end
 
@@ -26,7 +26,7 @@ FILTERS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def lay_out(photos: Sequence[Pixels], crops: Sequence[Crop], pinned: bool) -> Canvas:
+def pad_and_collate(photos: Sequence[Pixels], crops: Sequence[Crop], pinned: bool) -> PaddedBatch:
     height, width = (max(photo.shape[axis] for photo in photos) for axis in (0, 1))
     # The margins get no weight, so they need no clearing.
     pixels = torch.empty(len(photos), height, width, 3, dtype=torch.uint8, pin_memory=pinned)
@@ -37,10 +37,10 @@ def lay_out(photos: Sequence[Pixels], crops: Sequence[Crop], pinned: bool) -> Ca
         left, top, right, bottom = crop.box
         across = (right, left) if crop.mirrored else (left, right)
         spans.append(((top, bottom, rows), (*across, columns)))
-    return Canvas(pixels, torch.tensor(spans, dtype=torch.float32, pin_memory=pinned))
+    return PaddedBatch(pixels, torch.tensor(spans, dtype=torch.float32, pin_memory=pinned))
 
 
-def cut(canvas: Canvas, size: int, interpolation: str) -> Tensor:
+def resized_crop(canvas: PaddedBatch, size: int, interpolation: str) -> Tensor:
     """uint8 (B, size, size, 3). Resampling is linear, so each axis is one matrix product."""
     pixels = canvas.pixels
     count, height, width, _ = pixels.shape

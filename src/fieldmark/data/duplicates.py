@@ -7,11 +7,11 @@ from operator import attrgetter
 
 from fieldmark.data.dataset import Dataset, Sample
 from fieldmark.data.likeness import Survey, near_pairs, survey
-from fieldmark.data.names import counted
+from fieldmark.data.names import pluralise
 from fieldmark.data.splits import class_names
-from fieldmark.errors import some
+from fieldmark.errors import truncate_list
 
-MOST_VERSIONS = 8  # of one picture; more are frames of a burst, or parts on one rig
+MAX_VERSIONS = 8  # of one picture; more are frames of a burst, or parts on one rig
 
 
 @dataclass(frozen=True)
@@ -41,19 +41,19 @@ def join_duplicates(dataset: Dataset) -> Dataset:
     samples = grouped(dataset.samples, copies)
     if copies:
         notes.append(
-            f"{counted(len(copies), 'picture')} with copies, each counted as one group: "
+            f"{pluralise(len(copies), 'picture')} with copies, each counted as one group: "
             f"{_examples(copies)}."
         )
     if len(learnt) < len(samples):
         copies, _ = find_copies(seen, dataset.samples)
     if leaks := [each for each in copies if "test" in each.splits and len(each.splits) > 1]:
         notes.append(
-            f"{counted(len(leaks), 'picture')} both in test and in training or validation, so "
+            f"{pluralise(len(leaks), 'picture')} both in test and in training or validation, so "
             f"test scores may be too high: {_examples(leaks)}. `fieldmark check` lists all."
         )
     if conflicts := [each for each in copies if len(each.labels) > 1]:
         notes.append(
-            f"{counted(len(conflicts), 'picture')} with more than one label: "
+            f"{pluralise(len(conflicts), 'picture')} with more than one label: "
             f"{_examples(conflicts)}. `fieldmark check` lists all."
         )
     unjoined = tuple(old for old, new in zip(dataset.samples, samples, strict=True) if old != new)
@@ -74,7 +74,7 @@ def find_copies(seen: Survey, samples: Sequence[Sample]) -> tuple[list[Copies], 
         members = [sample for path in linked for sample in versions[path]]
         shares = Counter(sample.label for sample in members)
         is_most_of_a_class = any(n > max(2, sizes[label] / 2) for label, n in shares.items())
-        if len(linked) > MOST_VERSIONS or (len(linked) > 2 and is_most_of_a_class):
+        if len(linked) > MAX_VERSIONS or (len(linked) > 2 and is_most_of_a_class):
             look_alikes += linked
         else:
             copies.append(Copies(tuple(sorted(members, key=attrgetter("path"))), exact=False))
@@ -85,9 +85,9 @@ def find_copies(seen: Survey, samples: Sequence[Sample]) -> tuple[list[Copies], 
     if not look_alikes:
         return copies, []
     return copies, [
-        f"{counted(len(look_alikes), 'photo')} look too much alike to tell copies among them, "
-        f"other than identical files: {some(look_alikes, 3)}. If they are bursts or frames of "
-        "one subject, list them in a table with a group column."
+        f"{pluralise(len(look_alikes), 'photo')} look too much alike to tell copies among them, "
+        f"other than identical files: {truncate_list(look_alikes, 3)}. If they are bursts or "
+        "frames of one subject, list them in a table with a group column."
     ]
 
 
@@ -128,4 +128,6 @@ def _components(links: Iterable[tuple[str, str]]) -> list[list[str]]:
 
 
 def _examples(copies: Sequence[Copies]) -> str:
-    return some([some([s.path for s in each.samples], 3, " = ") for each in copies], 3, "; ")
+    return truncate_list(
+        [truncate_list([s.path for s in each.samples], 3, " = ") for each in copies], 3, "; "
+    )

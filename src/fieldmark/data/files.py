@@ -11,7 +11,7 @@ PHOTO_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
     *(".avif", ".heic", ".heif", ".hif", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm"),
 )
-MOST_DEPTH = 64  # folders within folders
+MAX_DEPTH = 64  # folders within folders
 _JUNK = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "icon\r", "@eadir", "$recycle.bin"}
 _JUNK |= {"system volume information", "lost+found"}
 
@@ -66,9 +66,9 @@ def walk(folder: Path, skipped: Skipped | None = None, fences: Sequence[str] = (
     seen = set()
 
     def descend(here: Path, prefix: str) -> Iterator[str]:
-        if prefix.count("/") > MOST_DEPTH:
+        if prefix.count("/") > MAX_DEPTH:
             raise FieldmarkError(
-                f"{folder / prefix.partition('/')[0]} has folders nested more than {MOST_DEPTH} "
+                f"{folder / prefix.partition('/')[0]} has folders nested more than {MAX_DEPTH} "
                 "deep. Move the photos further up."
             )
         for name, is_folder in listing(here):

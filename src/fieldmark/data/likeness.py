@@ -12,7 +12,7 @@ from PIL import Image
 
 from fieldmark import progress
 from fieldmark.data.photos import UnreadablePhoto, decode
-from fieldmark.data.threads import ahead
+from fieldmark.data.threads import prefetch
 
 _THUMBNAIL, _OUTLINE = 32, 6  # sides, in pixels
 # How far a copy may be from its original, in levels of 255. Chosen on cars and aircraft.
@@ -39,7 +39,7 @@ class Survey:
 
 def survey(root: Path, paths: Sequence[str]) -> Survey:
     seen = Survey(root)
-    results = ahead(_fingerprint, (root / path for path in paths), depth=8)
+    results = prefetch(_fingerprint, (root / path for path in paths), depth=8)
     with progress.bar("Checking photos", len(paths)) as advance:
         for path, result in zip(paths, results, strict=True):
             if isinstance(result, str):
@@ -80,7 +80,7 @@ def near_pairs(seen: Survey, paths: Sequence[str]) -> list[tuple[str, str]]:
             return None
 
     involved = sorted({path for pair in pairs for path in pair})
-    thumbnails = dict(zip(involved, ahead(pixels, involved, depth=8), strict=True))
+    thumbnails = dict(zip(involved, prefetch(pixels, involved, depth=8), strict=True))
     return [(one, other) for one, other in pairs if _agree(thumbnails[one], thumbnails[other])]
 
 

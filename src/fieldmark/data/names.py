@@ -16,7 +16,7 @@ SPLIT_NAMES: dict[str, Split] = {
 }
 
 
-def tidy(name: str) -> str:
+def normalise_label(name: str) -> str:
     """One spelling for names that look the same: composed accents, no stray spaces."""
     visible = name.replace("\u200b", "").replace("\ufeff", "").replace("\0", "")
     return " ".join(unicodedata.normalize("NFC", visible).split())
@@ -26,12 +26,12 @@ def split_named(name: str) -> Split | None:
     return SPLIT_NAMES.get(name.strip().lower())
 
 
-def natural(name: str) -> tuple[list[str | int], str]:
+def natural_key(name: str) -> tuple[list[str | int], str]:
     """A sort key that puts 2 before 10."""
     pieces = re.split(r"(\d{1,100})", name.casefold())  # int() refuses very long numbers
     return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], name
 
 
-def counted(count: int, noun: str) -> str:
+def pluralise(count: int, noun: str) -> str:
     plural = "es" if noun.endswith("s") else "s"
     return f"{count:,} {noun}{'' if count == 1 else plural}"

@@ -7,10 +7,10 @@ from hashlib import blake2b
 from operator import attrgetter
 
 from fieldmark.data.dataset import Dataset, Sample, Splits
-from fieldmark.data.names import counted, natural
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.data.names import natural_key, pluralise
+from fieldmark.errors import FieldmarkError, truncate_list
 
-MOST_CLASSES = 20_000
+MAX_CLASSES = 20_000
 
 
 def make_splits(
@@ -70,12 +70,12 @@ def _check_settings(shots: int | None, rate: float | None, val_fraction: float) 
 def class_names(dataset: Dataset, samples: Iterable[Sample]) -> tuple[str, ...]:
     """The labels of these samples, in the order of a model's outputs."""
     names = _sizes(samples)
-    if len(names) > MOST_CLASSES:
+    if len(names) > MAX_CLASSES:
         raise FieldmarkError(
-            f"{dataset.root} has {len(names):,} classes, and the limit is {MOST_CLASSES:,}. Check "
+            f"{dataset.root} has {len(names):,} classes, and the limit is {MAX_CLASSES:,}. Check "
             "that the labels name classes rather than single photos, or keep fewer classes."
         )
-    return tuple(sorted(names, key=natural))
+    return tuple(sorted(names, key=natural_key))
 
 
 def _classes(dataset: Dataset, train: list[Sample], val: list[Sample]) -> tuple[str, ...]:
@@ -90,7 +90,7 @@ def _classes(dataset: Dataset, train: list[Sample], val: list[Sample]) -> tuple[
             "needs at least two classes. Add a class, or give the folder that holds the class "
             f"folders. {' '.join(dataset.notes)}".strip()
         )
-    if strangers := sorted(set(_sizes(val)) - set(classes), key=natural):
+    if strangers := sorted(set(_sizes(val)) - set(classes), key=natural_key):
         raise FieldmarkError(
             f"{dataset.root} has validation photos but no training photos of {_listed(strangers)}."
             " Spell the names alike in both splits, add training photos, or remove the class."
@@ -142,8 +142,9 @@ def _hold_out_copies(
     undone = {sample.group for sample in samples if sample.label in lost}
     freed = [before.get(s.path, s) if s.group in undone else s for s in samples]
     note = (
-        f"The photos of {_listed(sorted(lost, key=natural))} are copies of one another. They are "
-        "on both sides of the split, so validation scores may be too high. Add different photos."
+        f"The photos of {_listed(sorted(lost, key=natural_key))} are copies of one another. They "
+        "are on both sides of the split, so validation scores may be too high. Add different "
+        "photos."
     )
     return *_hold_out(freed, fraction, seed), [note]
 
@@ -224,17 +225,17 @@ def _straddling_notes(samples: Sequence[Sample]) -> list[str]:
     if not straddling:
         return []
     return [
-        f"The data's own split puts {counted(len(straddling), 'group')} on more than one side "
-        f"({some(straddling)}), so scores may be too high."
+        f"The data's own split puts {pluralise(len(straddling), 'group')} on more than one side "
+        f"({truncate_list(straddling)}), so scores may be too high."
     ]
 
 
 def _unknown_class_notes(test: list[Sample], classes: tuple[str, ...]) -> list[str]:
     sizes = _sizes(test)
-    unknown = sorted(set(sizes) - set(classes), key=natural)
+    unknown = sorted(set(sizes) - set(classes), key=natural_key)
     if not unknown:
         return []
-    photos = counted(sum(sizes[name] for name in unknown), "test photo")
+    photos = pluralise(sum(sizes[name] for name in unknown), "test photo")
     return [f"No training photos of {_listed(unknown)}, so {photos} will count as wrong."]
 
 
@@ -247,4 +248,4 @@ def _sorted(samples: list[Sample]) -> tuple[Sample, ...]:
 
 
 def _listed(classes: list[str]) -> str:
-    return f"{counted(len(classes), 'class')} ({some(classes)})"
+    return f"{pluralise(len(classes), 'class')} ({truncate_list(classes)})"

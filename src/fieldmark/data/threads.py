@@ -13,7 +13,7 @@ R = TypeVar("R")
 THREADS = min(8, os.cpu_count() or 1)
 
 
-def ahead(function: Callable[[T], R], items: Iterable[T], depth: int = 1) -> Iterator[R]:
+def prefetch(function: Callable[[T], R], items: Iterable[T], depth: int = 1) -> Iterator[R]:
     """`map` in order, with at most `depth` results a thread waiting."""
     pool = ThreadPoolExecutor(THREADS)
     waiting: deque[Future[R]] = deque()
@@ -28,7 +28,7 @@ def ahead(function: Callable[[T], R], items: Iterable[T], depth: int = 1) -> Ite
         pool.shutdown(cancel_futures=True)
 
 
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(items)
     while chunk := list(islice(iterator, size)):
         yield chunk

@@ -37,14 +37,14 @@ class Preprocessing:
 
     def view(self, photo: Image.Image) -> Pixels:
         """The evaluation view."""
-        return self.cut(photo, Crop(self.box(*photo.size)))
+        return self.resized_crop(photo, Crop(self.box(*photo.size)))
 
     def box(self, width: int, height: int) -> Box:
         wide, high = (width, height) if self.resize == "squash" else (min(width, height),) * 2
         left, top = (width - wide * self.eval_crop) / 2, (height - high * self.eval_crop) / 2
         return left, top, width - left, height - top
 
-    def cut(self, photo: Image.Image, crop: Crop) -> Pixels:
+    def resized_crop(self, photo: Image.Image, crop: Crop) -> Pixels:
         resampling = Image.Resampling[self.interpolation.upper()]
         pixels = np.asarray(photo.resize((self.size, self.size), resampling, crop.box))
         return pixels[:, ::-1] if crop.mirrored else pixels

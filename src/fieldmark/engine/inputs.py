@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from fieldmark import progress
 from fieldmark.data.cache import ArrayCache
-from fieldmark.data.cropping import FILTERS, Canvas, cut, lay_out
-from fieldmark.data.store import PhotoStore
-from fieldmark.data.threads import ahead, chunks
+from fieldmark.data.cropping import FILTERS, PaddedBatch, pad_and_collate, resized_crop
+from fieldmark.data.photo_cache import PhotoCache
+from fieldmark.data.threads import batched, prefetch
 from fieldmark.data.views import Augmentation, Crop, Pixels, Preprocessing
-from fieldmark.engine.worker import Worker
-from fieldmark.models.devices import inference_batch
+from fieldmark.engine.runtime import Runtime
+from fieldmark.models.devices import inference_batch_size
+from fieldmark.progress import logger
 
 _LARGEST_CANVAS = 3  # times the input's side; more would cost more to send than to resize here
 
@@ -37,12 +38,12 @@ class Inputs(Protocol):
 class PixelInputs:
     def __init__(
         self,
-        store: PhotoStore,
+        store: PhotoCache,
         paths: Sequence[str],
         preprocessing: Preprocessing,
         augmentation: Augmentation,
         seed: int,
-        worker: Worker,
+        runtime: Runtime,
         fixed_views: int = 0,
     ) -> None:
         self.store = store
@@ -51,16 +52,18 @@ class PixelInputs:
         self.preprocessing = preprocessing
         self.augmentation = augmentation
         self.seed = seed
-        self.worker = worker
+        self.runtime = runtime
 
     def load(self, requests: Iterable[Sequence[View]]) -> Iterator[Tensor]:
         return self.load_exactly([self.fixed(view) for view in views] for views in requests)
 
     def load_exactly(self, requests: Iterable[Sequence[View]]) -> Iterator[Tensor]:
-        inputs, put = self.preprocessing, self.worker.put
-        for batch in ahead(self._prepare, requests):
-            if isinstance(batch, Canvas):
-                batch = cut(Canvas(*map(put, batch)), inputs.size, inputs.interpolation)
+        inputs, put = self.preprocessing, self.runtime.put
+        for batch in prefetch(self._prepare, requests):
+            if isinstance(batch, PaddedBatch):
+                batch = resized_crop(
+                    PaddedBatch(*map(put, batch)), inputs.size, inputs.interpolation
+                )
             yield inputs.normalise(put(batch))
 
     def fixed(self, view: View) -> View:
@@ -69,22 +72,22 @@ class PixelInputs:
             return view
         return View(view.photo, (view.lap + view.photo) % self.fixed_views or None)
 
-    def _prepare(self, views: Sequence[View]) -> Tensor | Canvas:
+    def _prepare(self, views: Sequence[View]) -> Tensor | PaddedBatch:
         """The host's part. Evaluation views are always Pillow's, as they are in prediction."""
         photos = [self.store.get(self.paths[view.photo]) for view in views]
         crops = [self._crop(view, photo) for view, photo in zip(views, photos, strict=True)]
-        inputs, is_cuda = self.preprocessing, self.worker.device.type == "cuda"
+        inputs, is_cuda = self.preprocessing, self.runtime.device.type == "cuda"
         on_device = (
-            self.worker.augments
+            self.runtime.augments
             and inputs.interpolation in FILTERS
             and all(view.lap is not None for view in views)
             and max(max(photo.shape) for photo in photos) <= _LARGEST_CANVAS * inputs.size
         )
         # A new thread starts on the first GPU.
-        with torch.cuda.device(self.worker.device) if is_cuda else nullcontext():
+        with torch.cuda.device(self.runtime.device) if is_cuda else nullcontext():
             if on_device:
-                return lay_out(photos, crops, pinned=is_cuda)
-            cuts = map(inputs.cut, map(Image.fromarray, photos), crops)
+                return pad_and_collate(photos, crops, pinned=is_cuda)
+            cuts = map(inputs.resized_crop, map(Image.fromarray, photos), crops)
             pixels = torch.from_numpy(np.stack(list(cuts)))
             return pixels.pin_memory() if is_cuda else pixels
 
@@ -113,7 +116,7 @@ class PrefixInputs:
         self.pixels = pixels
         self.prefix = prefix
         self.cache = cache
-        self.worker = pixels.worker
+        self.runtime = pixels.runtime
         self._source = repr((weights, pixels.preprocessing))
         self._views = repr((pixels.augmentation, pixels.seed))
 
@@ -124,12 +127,12 @@ class PrefixInputs:
             View(photo, lap or None) for lap in range(self.pixels.fixed_views) for photo in photos
         ]
         views = [view for view in views if self._key(view) not in self.cache]
-        requests = list(chunks(views, inference_batch(self.worker.device)))
+        requests = list(batched(views, inference_batch_size(self.runtime.device)))
         with progress.bar(description, len(views)) as advance:
             for request, images in zip(requests, self.pixels.load_exactly(requests), strict=True):
                 rows = self._encode(images).cpu().numpy()
                 if not all(map(self.cache.put, map(self._key, request), rows)):
-                    progress.say("The cache is full; raise cache_mb to speed up the epochs.")
+                    logger.info("The cache is full; raise cache_mb to speed up the epochs.")
                     return
                 advance(len(request))
 
@@ -142,7 +145,7 @@ class PrefixInputs:
                 (images,) = self.pixels.load_exactly([absent])
                 encoded = iter(self._encode(images).cpu().numpy())
                 rows = [next(encoded) if row is None else row for row in rows]
-            yield self.worker.put(torch.from_numpy(np.array(rows))).float()
+            yield self.runtime.put(torch.from_numpy(np.array(rows))).float()
 
     def _key(self, view: View) -> Hashable:
         which = None if view.lap is None else (self._views, view.lap, view.number)
@@ -150,7 +153,7 @@ class PrefixInputs:
 
     @torch.no_grad()
     def _encode(self, images: Tensor) -> Tensor:
-        with self.worker.autocast():
+        with self.runtime.autocast():
             output = self.prefix(images).float()
         narrow = output.half()  # maps and tokens are large; pooled features are not
         return narrow if output.ndim > 2 and narrow.isfinite().all() else output

@@ -14,16 +14,17 @@ from torch.nn.functional import cross_entropy
 
 from fieldmark import progress
 from fieldmark.algorithms.base import Method
-from fieldmark.data.threads import chunks
-from fieldmark.engine.feed import Feed
-from fieldmark.engine.optimiser import Optimisation
-from fieldmark.engine.order import Order
-from fieldmark.engine.stepper import Stepper
-from fieldmark.engine.worker import Worker
-from fieldmark.errors import FieldmarkError
-from fieldmark.models.devices import place
+from fieldmark.data.threads import batched
+from fieldmark.engine.loader import Loader
+from fieldmark.engine.optimiser import OptimConfig
+from fieldmark.engine.runtime import Runtime
+from fieldmark.engine.sampler import BatchSampler
+from fieldmark.engine.step import TrainStep
+from fieldmark.errors import DivergenceError
+from fieldmark.models.devices import to_device
 from fieldmark.parts.balance import class_weights
-from fieldmark.parts.ranks import total
+from fieldmark.parts.ranks import all_reduce_sum
+from fieldmark.progress import logger
 
 
 class Checkpoints(Protocol):
@@ -33,7 +34,7 @@ class Checkpoints(Protocol):
 
 
 @dataclass
-class Outcome:
+class LoopState:
     """What a stage has come to so far."""
 
     history: list[dict[str, Any]] = field(default_factory=list)
@@ -46,18 +47,18 @@ class Outcome:
 
 @dataclass(frozen=True, kw_only=True)
 class Loop:
-    worker: Worker
-    settings: Optimisation
-    order: Order
-    train: Feed
-    val: Feed
+    runtime: Runtime
+    settings: OptimConfig
+    order: BatchSampler
+    train: Loader
+    val: Loader
     checkpoints: Checkpoints
     measure: Callable[[Method], dict[str, Any]] | None = None  # more for each epoch's row
     watchers: Sequence[Callable[[dict[str, Any]], None]] = ()  # get each row, on the first rank
 
-    def fit(self, method: Method, stage: str = "tuning") -> Outcome:
+    def fit(self, method: Method, stage: str = "tuning") -> LoopState:
         """Train from the last checkpoint, and leave the kept epoch's weights in `method.net`."""
-        place(method, self.worker.device)
+        to_device(method, self.runtime.device)
         prelude = method.prelude()
         earlier = [] if prelude is None else self.fit(prelude, f"pre-{stage}").history
 
@@ -68,12 +69,12 @@ class Loop:
             method.setup()
         else:
             method.load_state_dict(saved["method"])
-        stepper = Stepper(method, self.settings, self.worker)
-        outcome = Outcome(history=earlier) if saved is None else Outcome(**saved["outcome"])
+        stepper = TrainStep(method, self.settings, self.runtime)
+        outcome = LoopState(history=earlier) if saved is None else LoopState(**saved["outcome"])
         if saved is not None:
             stepper.optimiser.load_state_dict(saved.pop("optimiser"))
             if not self._is_over(method, outcome):
-                progress.say(f"Resuming {stage} after epoch {outcome.epochs}.")
+                logger.info(f"Resuming {stage} after epoch {outcome.epochs}.")
         elif method.epochs == 0:
             self._close_epoch(stepper, stage, outcome, {})
         del saved
@@ -88,26 +89,26 @@ class Loop:
             method.net.load_state_dict(outcome.kept_weights)
         return outcome
 
-    def _is_over(self, method: Method, outcome: Outcome) -> bool:
+    def _is_over(self, method: Method, outcome: LoopState) -> bool:
         stale = outcome.epochs - outcome.kept_epoch
         return outcome.epochs >= method.epochs or stale >= (method.patience or np.inf)
 
     def _train_epoch(
-        self, stepper: Stepper, epoch: int, advance: Callable[[int], None]
+        self, stepper: TrainStep, epoch: int, advance: Callable[[int], None]
     ) -> dict[str, Any]:
-        method, worker, steps = stepper.method, self.worker, self.order.steps
+        method, runtime, steps = stepper.method, self.runtime, self.order.steps
         started = time.perf_counter()
-        seed_torch(self.order.seed, epoch + 1, worker.rank)
+        seed_torch(self.order.seed, epoch + 1, runtime.rank)
         method.before_epoch(epoch)
         method.train().hits.zero_()
         shares = [
             share
             for batch in self.order.epoch(epoch)
-            for share in batch[worker.rank :: worker.ranks]
+            for share in batch[runtime.rank :: runtime.ranks]
         ]
         batches = self.train.augmented(shares, method.views)
         sums: dict[str, Tensor] = {}
-        for step, parts in enumerate(chunks(batches, len(shares) // steps), start=epoch * steps):
+        for step, parts in enumerate(batched(batches, len(shares) // steps), start=epoch * steps):
             factor = self.settings.rate_factor(step, method.epochs * steps)
             try:
                 terms = stepper.step(parts, factor)
@@ -120,11 +121,13 @@ class Loop:
         with torch.no_grad():
             method.after_epoch()
 
-        losses = {name: total(sum_).item() / steps / worker.ranks for name, sum_ in sums.items()}
+        losses = {
+            name: all_reduce_sum(sum_).item() / steps / runtime.ranks for name, sum_ in sums.items()
+        }
         for name, loss in losses.items():
             if not np.isfinite(loss):
                 raise self._diverged(epoch + 1, f"the loss term '{name}'")
-        right, seen = total(method.hits).tolist()
+        right, seen = all_reduce_sum(method.hits).tolist()
         method.hits.zero_()
         return {
             "loss": losses,
@@ -134,7 +137,7 @@ class Loop:
         }
 
     def _close_epoch(
-        self, stepper: Stepper, stage: str, outcome: Outcome, record: dict[str, Any]
+        self, stepper: TrainStep, stage: str, outcome: LoopState, record: dict[str, Any]
     ) -> None:
         """Validate, keep the epoch if it is the best, and write the checkpoint."""
         method = stepper.method
@@ -159,11 +162,11 @@ class Loop:
             "optimiser": stepper.optimiser.state_dict(),
             "outcome": vars(outcome),
         }
-        self.worker.on_main(lambda: self.checkpoints.save(stage, state))
+        self.runtime.on_main(lambda: self.checkpoints.save(stage, state))
         if record or scores:
-            progress.say(_describe(row, method.epochs))
+            logger.info(_describe(row, method.epochs))
         for watcher in self.watchers:
-            self.worker.on_main(partial(watcher, deepcopy(row)))
+            self.runtime.on_main(partial(watcher, deepcopy(row)))
 
     def _validate(self, method: Method) -> tuple[Tensor, dict[str, float]]:
         names: list[str] = []
@@ -184,8 +187,8 @@ class Loop:
             scores["val_balanced"] = (is_right * class_weights(labels)).sum().item()
         return heads["net"].contiguous(), scores
 
-    def _diverged(self, epoch: int, what: str) -> FieldmarkError:
-        return FieldmarkError(
+    def _diverged(self, epoch: int, what: str) -> DivergenceError:
+        return DivergenceError(
             f"Training diverged in epoch {epoch}: {what} became NaN or infinite. Start again with "
             f"--overwrite and lower rates (--set lr={self.settings.lr / 10:g} --set "
             f"head_lr={self.settings.head_lr / 10:g}) "

@@ -11,7 +11,7 @@ from fieldmark.options import option
 
 
 @dataclass(frozen=True, kw_only=True)
-class Optimisation:
+class OptimConfig:
     epochs: int = option(15, "passes over the training photos", at_least=1, at_most=100_000)
     batch_size: int = option(16, "photos in a step, over all devices", at_least=2)
     steps_per_epoch: int | None = option(
@@ -41,7 +41,7 @@ class Optimisation:
         return 1.0
 
 
-def build_optimiser(method: Method, settings: Optimisation) -> torch.optim.Optimizer:
+def build_optimiser(method: Method, settings: OptimConfig) -> torch.optim.Optimizer:
     """Each group keeps its full rate as `full_lr`."""
     new = set(method.head_rate_parameters())
     members: dict[tuple[float, float], list[torch.nn.Parameter]] = {}

@@ -42,8 +42,8 @@ class Calibration:
             return (ranked.cumsum(1) < self.coverage).sum(1) + 1
         return (ranked >= self.candidate_floor).sum(1).clamp_min(0 if self.truths else 1)
 
-    def is_unknown(self, familiarity: Tensor) -> Tensor:
-        return familiarity < (-math.inf if self.unknown_below is None else self.unknown_below)
+    def is_unknown(self, ood_score: Tensor) -> Tensor:
+        return ood_score < (-math.inf if self.unknown_below is None else self.unknown_below)
 
     def at(self, coverage: float = COVERAGE, unknown_rate: float = UNKNOWN_RATE) -> Self:
         """With both thresholds set, as split-conformal quantiles, for these rates."""
@@ -96,7 +96,7 @@ class Calibration:
         return notes
 
 
-def calibrate(logits: Tensor, labels: Tensor, familiarity: Tensor | None = None) -> Calibration:
+def calibrate(logits: Tensor, labels: Tensor, ood_score: Tensor | None = None) -> Calibration:
     """Fit the temperature and both thresholds. With no `familiarity`, the confidence serves."""
     logits, photos = logits.double(), len(labels)
     # Smoothing by one photo keeps a small set without mistakes from giving full certainty.
@@ -106,12 +106,12 @@ def calibrate(logits: Tensor, labels: Tensor, familiarity: Tensor | None = None)
         key=lambda t: cross_entropy(logits / t, labels, label_smoothing=smoothing).item(),
     )
     probabilities = (logits / temperature).softmax(1)
-    familiarity = probabilities.amax(1) if familiarity is None else familiarity
+    ood_score = probabilities.amax(1) if ood_score is None else ood_score
     return Calibration(
         photos=photos,
         temperature=temperature,
         truths=tuple(sorted(probabilities.gather(1, labels[:, None])[:, 0].tolist())),
-        familiarities=tuple(sorted(familiarity.tolist())),
+        familiarities=tuple(sorted(ood_score.tolist())),
     ).at()
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from fieldmark.errors import FieldmarkError, require
 from fieldmark.evaluation.arrays import Array, class_means, labelled_rows, sample_rows
 
-_FEWEST_PHOTOS = 4
+_MIN_PHOTOS = 4
 
 
 class Layout(NamedTuple):
@@ -32,9 +32,9 @@ def tsne(
     rows = rows[sample_rows(len(rows), most, seed)]
     points = torch.cat([features[rows], means])
     # Identical points have no principal components to start from, and crash scikit-learn.
-    if len(rows) < _FEWEST_PHOTOS or features.shape[1] < 2 or torch.allclose(points, points[:1]):
+    if len(rows) < _MIN_PHOTOS or features.shape[1] < 2 or torch.allclose(points, points[:1]):
         raise FieldmarkError(
-            f"t-SNE needs at least {_FEWEST_PHOTOS} photos, whose features are not all the same."
+            f"t-SNE needs at least {_MIN_PHOTOS} photos, whose features are not all the same."
         )
     solver = TSNE(perplexity=min(30, (len(points) - 1) / 3), init="pca", random_state=seed)
     plane = torch.from_numpy(solver.fit_transform(points.numpy()))

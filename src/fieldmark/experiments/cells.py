@@ -10,8 +10,8 @@ from typing import Any
 from fieldmark.errors import FieldmarkError
 from fieldmark.training.request import Request, Resolved, merge
 
-MOST_CELLS = 10_000
-MOST_TRIALS = 1_000
+MAX_CELLS = 10_000
+MAX_TRIALS = 1_000
 
 _CHOOSE_PHOTOS = ("seed", "shots", "rate", "val_fraction", "image_column", "label_column")
 
@@ -94,13 +94,13 @@ def grid(
 ) -> list[Cell]:
     """Every combination, seed by seed, so that a study stopped early is a smaller study."""
     count = len(arms) * len(benchmarks) * len(amounts) * len(seeds)
-    if not 0 < count <= MOST_CELLS:
+    if not 0 < count <= MAX_CELLS:
         raise FieldmarkError(
-            f"A study has 1 to {MOST_CELLS:,} cells, and this one would have {count:,}. Change "
+            f"A study has 1 to {MAX_CELLS:,} cells, and this one would have {count:,}. Change "
             "the number of methods, rates or seeds."
         )
-    if not 0 <= trials <= MOST_TRIALS:
-        raise FieldmarkError(f"--trials must be from 0 to {MOST_TRIALS:,}, not {trials}.")
+    if not 0 <= trials <= MAX_TRIALS:
+        raise FieldmarkError(f"--trials must be from 0 to {MAX_TRIALS:,}, not {trials}.")
     cells, fractions = [], []
     for seed, benchmark, amount, arm in product(seeds, benchmarks, amounts, arms):
         shared = _layered(settings or {}, benchmark.settings, amount)

@@ -67,7 +67,7 @@ def compare(
         trials=trials,
         config=None if config is None else user_path(config),
     )
-    with progress.quietly(quiet):
+    with progress.quiet_logging(quiet):
         study = Study(cells, user_path(out))
         if dry_run:
             return study.estimate()
@@ -118,7 +118,7 @@ def _with_settings(
     for arm in arms:
         name, method = find_method(arm.settings["method"])
         prefix = name.rpartition(":")[2].lower().replace("-", "_")
-        known = {option.lower() for option in options.names(method.Options)}
+        known = {option.lower() for option in options.field_names(method.Options)}
         general = [key for key in shared if key.removeprefix("options.") in known]
         own = [key for key in shared if key.rpartition(".")[0] == prefix]
         taken |= {*general, *own}

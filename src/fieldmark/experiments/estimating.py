@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 from fieldmark import progress
 from fieldmark.algorithms.auto import Auto
-from fieldmark.data.names import counted
-from fieldmark.engine.worker import launch
+from fieldmark.data.names import pluralise
+from fieldmark.engine.runtime import launch
 from fieldmark.experiments.cells import request
 from fieldmark.experiments.jobs import Job
 from fieldmark.experiments.sources import write_table
 from fieldmark.experiments.store import Store
 from fieldmark.experiments.tasks import Failed, guarded
+from fieldmark.progress import logger
 from fieldmark.training.api import train
 from fieldmark.training.auto.speed import Speed, measure
 from fieldmark.training.backbone import choose_backbone
@@ -54,7 +55,7 @@ def estimate(jobs: Sequence[Job], store: Store, only_tune: bool = False) -> dict
         given = {key: value for key, value in job.given.items() if key not in _NOT_TIMED}
         key = json.dumps([given, str(job.source.root)], sort_keys=True, default=repr)
         if key not in paces:
-            progress.say(f"Timing {job.cell.arm} on {job.cell.dataset}.")
+            logger.info(f"Timing {job.cell.arm} on {job.cell.dataset}.")
             paces[key] = guarded(partial(_pace, job, given))
         pace = paces[key]
         if isinstance(pace, Failed):
@@ -72,9 +73,9 @@ def estimate(jobs: Sequence[Job], store: Store, only_tune: bool = False) -> dict
 
 
 def describe_estimate(figures: Mapping[str, Any]) -> str:
-    work = [f"{counted(figures['trials'], 'trial')} to run"] * (figures["trials"] > 0)
+    work = [f"{pluralise(figures['trials'], 'trial')} to run"] * (figures["trials"] > 0)
     if figures["cells"]:
-        work.insert(0, f"{counted(figures['cells'], 'cell')}, {figures['finished']:,} finished")
+        work.insert(0, f"{pluralise(figures['cells'], 'cell')}, {figures['finished']:,} finished")
     time = f"About {progress.duration(figures['seconds'])} in one process on this machine"
     lines = [
         f"{'; '.join(work) or 'Nothing to run'}.",
@@ -90,7 +91,7 @@ def _place(job: Job) -> tuple[str, str, str]:
 
 def _pace(job: Job, given: Mapping[str, Any]) -> _Pace:
     """Train the method itself on a few of the training photos, in a temporary folder."""
-    with progress.quietly():
+    with progress.quiet_logging():
         backbone, resolved = choose_backbone(request(job.given))
     settings = resolved.settings
     samples = job.source.splits(job.resolved.settings).train

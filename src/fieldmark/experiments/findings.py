@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fieldmark.data.names import counted
-from fieldmark.errors import some
+from fieldmark.data.names import pluralise
+from fieldmark.errors import truncate_list
 from fieldmark.experiments.cells import Result
 from fieldmark.experiments.statistics import ALPHA
 from fieldmark.experiments.summary import METRICS, Row
@@ -38,14 +38,14 @@ def notes_on(
     if scored := [result for result in results if result.test]:
         notes.append(
             f"Scores are {METRICS[metric]} in percent on "
-            f"{counted(scored[0].counts['test'], 'test photo')}: the mean, ± its 95% interval "
+            f"{pluralise(scored[0].counts['test'], 'test photo')}: the mean, ± its 95% interval "
             "over seeds."
         )
     if tests := sum(row.p is not None for row in rows):
         notes.append(
             f"A difference from {baseline} is paired by seed and by photo, and its 95% interval "
             f"counts the noise of both. p is corrected by Holm's method for "
-            f"{counted(tests, 'test')}; at {ALPHA} or more, the difference is within noise."
+            f"{pluralise(tests, 'test')}; at {ALPHA} or more, the difference is within noise."
         )
     if any(row.verdict == "not tested" for row in rows):
         notes.append(
@@ -53,11 +53,11 @@ def notes_on(
         )
     if trials:
         notes.append(
-            f"Each method had up to {counted(trials, 'trial')} at each amount of data, on the "
+            f"Each method had up to {pluralise(trials, 'trial')} at each amount of data, on the "
             "validation photos of the first seed. Time leaves that tuning out."
         )
         if fewer := sorted({row.arm for row in rows if row.seeds and row.trials < trials}):
-            notes.append(f"Fewer settings than that were open to search in {some(fewer)}.")
+            notes.append(f"Fewer settings than that were open to search in {truncate_list(fewer)}.")
     else:
         notes.append("No method was tuned. To give each the same search, add --trials.")
     if any(result.method == "auto" for result in results):
@@ -68,6 +68,7 @@ def notes_on(
             failures.setdefault((result.arm, result.amount, result.error), []).append(result.seed)
     for (arm, amount, error), seeds in failures.items():
         notes.append(
-            f"Left out: {arm} ({amount}), seed{'s' * (len(seeds) > 1)} {some(seeds)}. {error}"
+            f"Left out: {arm} ({amount}), seed{'s' * (len(seeds) > 1)} {truncate_list(seeds)}. "
+            f"{error}"
         )
     return notes

@@ -7,23 +7,25 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from fieldmark import progress
 from fieldmark.algorithms.auto import Auto
 from fieldmark.algorithms.registry import BUILT_IN
 from fieldmark.data.layouts import read_dataset
-from fieldmark.engine.worker import Hardware
-from fieldmark.errors import FieldmarkError, require, some
+from fieldmark.engine.runtime import RuntimeConfig
+from fieldmark.errors import FieldmarkError, require, truncate_list
 from fieldmark.experiments.cells import Cell, Result, bare, resolve
 from fieldmark.experiments.search import PARALLEL, Search, space_of
 from fieldmark.experiments.sources import Source, digest, write_table
 from fieldmark.experiments.store import Store, filed_as
 from fieldmark.models.names import canonical_name, is_file_name
-from fieldmark.options import names
+from fieldmark.options import field_names
+from fieldmark.progress import logger
 from fieldmark.training.photos import digest_of_file
 from fieldmark.training.request import Resolved
 
 _COLUMNS = ("image_column", "label_column")
-_NO_BEARING = {"data", "report", "score_test", "tensorboard", *names(Hardware)} - {"precision"}
+_NO_BEARING = {"data", "report", "score_test", "tensorboard", *field_names(RuntimeConfig)} - {
+    "precision"
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,17 +190,18 @@ class Planner:
         strangers = sorted(classes - source.classes)
         if len(strangers) == len(classes):
             raise FieldmarkError(
-                f"No class of {path} ({some(strangers)}) is one of those trained on "
-                f"({some(sorted(source.classes))}). Classes match by name: rename the labels."
+                f"No class of {path} ({truncate_list(strangers)}) is one of those trained on "
+                f"({truncate_list(sorted(source.classes))}). Classes match by name: rename the "
+                "labels."
             )
         if strangers:
             note = (
-                f"{path.name} has classes that are not trained on: {some(strangers)}. Their photos "
-                "count as wrong, which adds to the drop."
+                f"{path.name} has classes that are not trained on: {truncate_list(strangers)}. "
+                "Their photos count as wrong, which adds to the drop."
             )
             if note not in self._test_notes:
                 self._test_notes[note] = None
-                progress.say(f"Note: {note}")
+                logger.warning(f"Note: {note}")
         return fingerprint
 
     def _read_test(self, path: Path) -> tuple[str, set[str]]:

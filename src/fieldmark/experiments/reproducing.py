@@ -44,7 +44,7 @@ def reproduce(
     overrides = merge(None, {key: value for key, value in settings.items() if value is not None})
     trainings = Trainings(plan=plan, scale=scale, seeds=seeds, trials=trials, overrides=overrides)
     root, folder = user_path(data_root).absolute(), user_path(out).absolute()
-    with progress.quietly(quiet):
+    with progress.quiet_logging(quiet):
         inputs = Inputs(plan, root, needs_weights="backbone" not in overrides)
         cells = trainings.cells(inputs)
         study = Study([*cells.values()], folder)

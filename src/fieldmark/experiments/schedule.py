@@ -13,6 +13,7 @@ from fieldmark.experiments.search import Search, Trial
 from fieldmark.experiments.store import Store
 from fieldmark.experiments.tasks import Failed, run_cell, run_trial
 from fieldmark.experiments.workers import Task, workers
+from fieldmark.progress import logger
 from fieldmark.runs.folder import MODEL
 
 
@@ -39,7 +40,7 @@ class Schedule:
                 while pool.advance(self._ready()):
                     pass
         except KeyboardInterrupt:
-            progress.say("Stopped. What is finished is kept: run the same command to go on.")
+            logger.info("Stopped. What is finished is kept: run the same command to go on.")
             raise
         with suppress(OSError):
             (self.store.path / "work").rmdir()
@@ -93,12 +94,12 @@ class Schedule:
         title = f"Tuning {cell.arm} on {cell.dataset} ({cell.amount})"
         if isinstance(outcome, Failed):
             search.error = outcome.message
-            progress.say(f"{title} failed: {self._explained(search.name, outcome)}")
+            logger.info(f"{title} failed: {self._explained(search.name, outcome)}")
             return
         search.tell(outcome, self.store)
         self._forget_failure(search.name)
         score = "" if outcome.score is None else f", validation {outcome.score:.1%}"
-        progress.say(
+        logger.info(
             f"{title}, trial {outcome.number + 1} of {search.budget}: {outcome.state}{score} "
             f"({describe_values(outcome.values)})"
         )
@@ -109,18 +110,18 @@ class Schedule:
         title = f"[{self.finished}/{len(self.jobs)}] {job.cell}"
         if isinstance(outcome, Failed):
             self.errors[name] = outcome.message
-            progress.say(f"{title} failed: {self._explained(name, outcome)}")
+            logger.info(f"{title} failed: {self._explained(name, outcome)}")
             return
         run = None if outcome.get("diverged") else f"runs/{name}"
         self.store.write(f"cells/{name}.json", {**outcome, "run": run})
         self._forget_failure(name)
         if run is None:
-            progress.say(f"{title}: {outcome['error']}")
+            logger.info(f"{title}: {outcome['error']}")
             return
         if not self.keep_models:
             (self.store.path / run / MODEL).unlink(missing_ok=True)
         skipped = outcome["counts"]["skipped"]
-        progress.say(
+        logger.info(
             f"{title}: test top-1 {outcome['test']['top1']:.1%}, "
             f"{progress.duration(outcome['seconds'])}"
             + f"; {skipped:,} unreadable photo(s) left out"

@@ -123,7 +123,7 @@ class Search:
     @cached_property
     def resolved(self) -> Resolved:
         """With the recipe of the weights, which have to be loaded for it."""
-        with progress.quietly():
+        with progress.quiet_logging():
             return choose_backbone(request(self.given))[1]
 
     def known_to(self, number: int) -> list[Trial]:

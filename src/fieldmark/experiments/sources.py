@@ -7,10 +7,10 @@ from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 
-from fieldmark import progress
 from fieldmark.data.dataset import Dataset, Sample, Splits
 from fieldmark.data.splits import make_splits
 from fieldmark.errors import FieldmarkError
+from fieldmark.progress import logger
 from fieldmark.runs.files import atomic
 from fieldmark.training import photos
 from fieldmark.training.settings import Settings
@@ -68,7 +68,7 @@ class Source:
             )
         self.samples = [replace(s, split="test" if s in held else "train") for s in self.samples]
         self.note = f"{Path(data).name} has no test split, so {which} ({len(held):,} photos)."
-        progress.say(f"Note: {self.note}")
+        logger.warning(f"Note: {self.note}")
 
 
 def digest(root: Path, samples: Iterable[Sample]) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.experiments.reproduction.plan import plan_names
 from fieldmark.runs.files import check_format, unwritable, write_bytes, write_json
 
@@ -35,7 +35,7 @@ class Store:
             if found:
                 raise FieldmarkError(
                     f"{path} is not a fieldmark study, and a study could replace its "
-                    f"{some(found)}. Give --out another folder."
+                    f"{truncate_list(found)}. Give --out another folder."
                 )
 
     @contextmanager

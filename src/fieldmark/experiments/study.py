@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fieldmark import progress
 from fieldmark.experiments.cells import Arm, Benchmark, Cell, Result, grid
 from fieldmark.experiments.estimating import estimate
 from fieldmark.experiments.jobs import Planner
 from fieldmark.experiments.schedule import Schedule
 from fieldmark.experiments.store import Store
+from fieldmark.progress import logger
 
 __all__ = [
     "Arm",
@@ -41,6 +41,6 @@ class Study:
         with self.store.claimed():
             self.planner.write_tables()
             schedule = Schedule(self.jobs, self.store, keep_models=keep_models)
-            progress.say(f"Study: {len(self.jobs):,} cell(s), {schedule.finished:,} finished.")
+            logger.info(f"Study: {len(self.jobs):,} cell(s), {schedule.finished:,} finished.")
             schedule.run(ray)
             return [schedule.result(job) for job in self.jobs]

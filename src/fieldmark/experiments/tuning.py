@@ -8,13 +8,14 @@ from fieldmark import progress
 from fieldmark.algorithms.base import Method
 from fieldmark.algorithms.registry import find_method
 from fieldmark.errors import FieldmarkError
-from fieldmark.experiments.cells import MOST_TRIALS, Arm, Benchmark, grid, request, resolve
+from fieldmark.experiments.cells import MAX_TRIALS, Arm, Benchmark, grid, request, resolve
 from fieldmark.experiments.estimating import estimate
 from fieldmark.experiments.jobs import Planner
 from fieldmark.experiments.outputs import write_tuning
 from fieldmark.experiments.schedule import Schedule
 from fieldmark.experiments.search import PARALLEL
 from fieldmark.experiments.store import Store
+from fieldmark.progress import logger
 from fieldmark.runs.config_file import config_text
 from fieldmark.runs.files import user_path
 from fieldmark.runs.folder import CONFIG
@@ -40,8 +41,8 @@ def tune(
     A setting that is given stays fixed. `out`/config.toml trains the best trial. Returns what
     `out`/results.json holds; with `dry_run`, the work that is left.
     """
-    if not 1 <= trials <= MOST_TRIALS:
-        raise FieldmarkError(f"--trials must be from 1 to {MOST_TRIALS:,}, not {trials}.")
+    if not 1 <= trials <= MAX_TRIALS:
+        raise FieldmarkError(f"--trials must be from 1 to {MAX_TRIALS:,}, not {trials}.")
     if parallel < 1:
         raise FieldmarkError(f"--parallel must be 1 or more, not {parallel}.")
     path, name = user_path(data), find_method(method)[0].rpartition(":")[2]
@@ -56,7 +57,7 @@ def tune(
         trials=trials,
         config=file,
     )
-    with progress.quietly(quiet):
+    with progress.quiet_logging(quiet):
         store = Store(user_path(out))
         (job,) = Planner(store, needs_test=False, parallel=parallel).jobs([cell])
         search = job.search
@@ -69,7 +70,7 @@ def tune(
             return estimate([job], store, only_tune=True)
         defaults = asdict(search.resolved.settings) | asdict(search.resolved.options)
         if search.budget < trials:
-            progress.say(f"Note: {search.budget} trials cover all of {name}'s space.")
+            logger.warning(f"Note: {search.budget} trials cover all of {name}'s space.")
         with store.claimed():
             Schedule([job], store, keep_models=False, only_tune=True).run(ray)
             if search.error:
@@ -81,7 +82,7 @@ def tune(
                     "Training diverged in every trial. Fix lower rates with --set lr=... and "
                     "--set head_lr=..., or add trials."
                 )
-            with progress.quietly():
+            with progress.quiet_logging():
                 best = choose_backbone(request({**job.given, **search.best.values}))[1]
             store.write_text(CONFIG, config_text(asdict(best.settings), asdict(best.options)))
             tuning = {

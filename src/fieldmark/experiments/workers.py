@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 import torch
 
-from fieldmark import progress
 from fieldmark.errors import FieldmarkError, require
 from fieldmark.experiments.tasks import Failed, guarded
+from fieldmark.progress import logger
 
 RETRIES = 3  # of a task whose worker or node died
 
@@ -43,7 +43,7 @@ class OnRay:
             raise FieldmarkError(f"Ray gives each training its GPU. Give cuda, not {device}.")
         on_gpu = device == "cuda" or (device == "auto" and gpus > 0)
         if on_gpu and not gpus:
-            progress.say("The cluster has no GPU yet; the study waits for one.")
+            logger.info("The cluster has no GPU yet; the study waits for one.")
         # Sums depend on the number of threads in their last bits, so workers use as many as we do.
         most = max(node.get("CPU", 0) for node in nodes) or torch.get_num_threads()
         self.threads = int(min(torch.get_num_threads(), most))
@@ -51,7 +51,7 @@ class OnRay:
         self.remote = ray.remote(max_retries=RETRIES, **needs)(_with_threads)
         self.running: dict[Any, Task] = {}
         share = "one GPU" if on_gpu else f"{self.threads} core(s)"
-        progress.say(f"Ray: {len(nodes)} node(s); each training takes {share}.")
+        logger.info(f"Ray: {len(nodes)} node(s); each training takes {share}.")
 
     def advance(self, ready: Iterator[Task]) -> bool:
         import ray

@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from fieldmark import progress
 from fieldmark.data.dataset import Dataset, Sample
 from fieldmark.data.layouts import read_dataset
-from fieldmark.data.names import counted, natural
-from fieldmark.errors import FieldmarkError, some
-from fieldmark.evaluation.novelty import class_means
+from fieldmark.data.names import natural_key, pluralise
+from fieldmark.errors import FieldmarkError, truncate_list
+from fieldmark.evaluation.ood import class_means
 from fieldmark.inference.model import Model
-from fieldmark.inference.model_file import Contents, read_model, write_model
+from fieldmark.inference.model_file import ModelBundle, read_model, write_model
 from fieldmark.inference.new_rows import fit_new_rows
 from fieldmark.inference.scoring import labelled_outputs
 from fieldmark.models.devices import choose_device
 from fieldmark.models.net import Net
+from fieldmark.progress import logger
 from fieldmark.runs.files import unwritable, user_path
 from fieldmark.runs.folder import MODEL
 
@@ -39,59 +40,59 @@ def add(
 
     `out` is a new .safetensors file, or a new folder for one. Test photos in `data` are not used.
     """
-    with progress.quietly(quiet):
+    with progress.quiet_logging(quiet):
         target = _target(user_path(out), user_path(data))
-        contents = read_model(user_path(model))
-        if contents.prototypes is None:
+        bundle = read_model(user_path(model))
+        if bundle.prototypes is None:
             raise FieldmarkError(
                 f"{user_path(model)} holds no prototypes, which adding needs. Train it again."
             )
         dataset = read_dataset(user_path(data), image_column, label_column)
-        samples = _new_samples(dataset, contents.classes)
+        samples = _new_samples(dataset, bundle.classes)
         names = list(dict.fromkeys(sample.label for sample in samples))
-        encoder = Model(contents, choose_device(device))
+        encoder = Model(bundle, choose_device(device))
         _, features, labels = labelled_outputs(encoder, dataset.root, samples, skip_unreadable)
-        labels = labels - len(contents.classes)
+        labels = labels - len(bundle.classes)
         if len(labels.unique()) < len(names):
             raise FieldmarkError(
                 f"A new class in {dataset.root} has no readable photo. Replace those named above."
             )
-        extended = with_classes(contents, names, features, labels)
+        extended = with_classes(bundle, names, features, labels)
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise unwritable(target, error) from error
         write_model(target, extended)
-        progress.say(
-            f"Added {counted(len(names), 'class')} from {counted(len(labels), 'photo')}: "
-            f"{some(names)}. The old temperature and thresholds are kept."
+        logger.info(
+            f"Added {pluralise(len(names), 'class')} from {pluralise(len(labels), 'photo')}: "
+            f"{truncate_list(names)}. The old temperature and thresholds are kept."
         )
         for note in extended.calibration.notes():
-            progress.say(f"Note: {note}")
+            logger.warning(f"Note: {note}")
         return target
 
 
 def with_classes(
-    contents: Contents, names: Sequence[str], features: Tensor, labels: Tensor
-) -> Contents:
+    bundle: ModelBundle, names: Sequence[str], features: Tensor, labels: Tensor
+) -> ModelBundle:
     """`labels` index `names`. The result shares its backbone with `contents`."""
-    assert contents.prototypes is not None
-    net, calibration = contents.net, contents.calibration
+    assert bundle.prototypes is not None
+    net, calibration = bundle.net, bundle.calibration
     weight = net.head.weight.cpu()
     bias = torch.zeros(len(weight)) if net.head.bias is None else net.head.bias.cpu()
     temperature = calibration.temperature
     new_weight, new_bias = fit_new_rows(
-        weight / temperature, bias / temperature, contents.prototypes, features, labels
+        weight / temperature, bias / temperature, bundle.prototypes, features, labels
     )
     head = nn.Linear(weight.shape[1], len(weight) + len(names), device="meta")
     head.weight = nn.Parameter(torch.cat([weight, new_weight * temperature]), requires_grad=False)
     head.bias = nn.Parameter(torch.cat([bias, new_bias * temperature]), requires_grad=False)
     return replace(
-        contents,
+        bundle,
         net=Net(net.backbone, head, net.neck).eval(),
-        classes=(*contents.classes, *names),
+        classes=(*bundle.classes, *names),
         calibration=replace(calibration, added_classes=calibration.added_classes + len(names)),
-        prototypes=torch.cat([contents.prototypes, class_means(features, labels, len(names))]),
+        prototypes=torch.cat([bundle.prototypes, class_means(features, labels, len(names))]),
     )
 
 
@@ -116,18 +117,20 @@ def _new_samples(dataset: Dataset, classes: Sequence[str]) -> list[Sample]:
             f"{dataset.root} has no training photo of a class that the model lacks. "
             "To improve a class that it has, train again."
         )
-    progress.say(
-        f"Read {dataset.root} as {dataset.layout}; using {counted(len(samples), 'photo')}."
+    logger.info(
+        f"Read {dataset.root} as {dataset.layout}; using {pluralise(len(samples), 'photo')}."
     )
     notes = list(dataset.notes)
     if tests := len(dataset.samples) - len(usable):
-        notes.append(f"Left out {counted(tests, 'test photo')}; `evaluate` scores those.")
-    if old := sorted({sample.label for sample in usable} & known, key=natural):
-        left_out = counted(len(usable) - len(samples), "photo")
-        notes.append(f"Left out {left_out} of classes that the model has: {some(old)}.")
+        notes.append(f"Left out {pluralise(tests, 'test photo')}; `evaluate` scores those.")
+    if old := sorted({sample.label for sample in usable} & known, key=natural_key):
+        left_out = pluralise(len(usable) - len(samples), "photo")
+        notes.append(f"Left out {left_out} of classes that the model has: {truncate_list(old)}.")
     folded = {name.casefold() for name in classes}
     if twins := sorted({sample.label for sample in samples if sample.label.casefold() in folded}):
-        notes.append(f"New classes that differ from old ones only in letter case: {some(twins)}.")
+        notes.append(
+            f"New classes that differ from old ones only in letter case: {truncate_list(twins)}."
+        )
     for note in notes:
-        progress.say(f"Note: {note}")
-    return sorted(samples, key=lambda sample: natural(sample.label))
+        logger.warning(f"Note: {note}")
+    return sorted(samples, key=lambda sample: natural_key(sample.label))

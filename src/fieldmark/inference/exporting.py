@@ -9,6 +9,7 @@ from fieldmark.evaluation.calibration import COVERAGE, UNKNOWN_RATE
 from fieldmark.inference.model import load
 from fieldmark.inference.onnx_file import write_onnx
 from fieldmark.inference.timm_folder import write_timm
+from fieldmark.progress import logger
 from fieldmark.runs.files import unwritable, user_path
 
 
@@ -41,14 +42,14 @@ def export(
             target.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise unwritable(target, error) from error
-    with progress.quietly(quiet):
+    with progress.quiet_logging(quiet):
         if folder:
-            write_timm(folder, loaded._contents)
-            progress.say("timm loads the backbone and gives the same features.")
+            write_timm(folder, loaded.bundle)
+            logger.info("timm loads the backbone and gives the same features.")
         if file:
-            progress.say("Converting to ONNX.")
-            gap = write_onnx(file, loaded._contents)
-            progress.say(f"ONNX Runtime gives PyTorch's outputs, to within {gap:.0e}.")
+            logger.info("Converting to ONNX.")
+            gap = write_onnx(file, loaded.bundle)
+            logger.info(f"ONNX Runtime gives PyTorch's outputs, to within {gap:.0e}.")
             for note in loaded.notes:
-                progress.say(f"Note: {note}")
+                logger.warning(f"Note: {note}")
     return targets

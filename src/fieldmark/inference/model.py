@@ -15,13 +15,13 @@ from torch.nn.functional import normalize
 
 from fieldmark.data.files import find_photos
 from fieldmark.data.photos import UnreadablePhoto, decode
-from fieldmark.data.threads import ahead, chunks
+from fieldmark.data.threads import batched, prefetch
 from fieldmark.data.views import Pixels
 from fieldmark.errors import FieldmarkError
 from fieldmark.evaluation.calibration import COVERAGE, UNKNOWN_RATE
-from fieldmark.inference.model_file import Contents, read_model
+from fieldmark.inference.model_file import ModelBundle, read_model
 from fieldmark.inference.predictions import Failure, Guess, Prediction
-from fieldmark.models.devices import choose_device, inference_batch, place
+from fieldmark.models.devices import choose_device, inference_batch_size, to_device
 from fieldmark.runs.files import user_path
 
 Photo = str | PathLike[str] | Image.Image | NDArray[Any]
@@ -36,19 +36,19 @@ class Output(NamedTuple):
 class Model:
     """Made by `fieldmark.load`. It runs in fp32, whatever training used."""
 
-    def __init__(self, contents: Contents, device: torch.device) -> None:
-        self._contents = contents
-        self._device = device
-        place(contents.net, device)
+    def __init__(self, bundle: ModelBundle, device: torch.device) -> None:
+        self.bundle = bundle
+        self.device = device
+        to_device(bundle.net, device)
 
     @property
     def classes(self) -> list[str]:
-        return list(self._contents.classes)
+        return list(self.bundle.classes)
 
     @property
     def notes(self) -> list[str]:
         """Which of the rates are not guaranteed, and why."""
-        return self._contents.calibration.notes()
+        return self.bundle.calibration.notes()
 
     def predict(self, photos: Photo | Iterable[Photo], *, top: int = 5) -> list[Prediction]:
         """Label files, folders, PIL images or arrays. A photo that cannot be read is an error."""
@@ -80,22 +80,22 @@ class Model:
                     raise result
                 yield normalize(result.features, dim=0).numpy()
 
-        return np.fromiter(rows(), np.dtype((np.float32, self._contents.net.head.in_features)))
+        return np.fromiter(rows(), np.dtype((np.float32, self.bundle.net.head.in_features)))
 
     def _prediction(self, path: str | None, output: Output, top: int) -> Prediction:
         logits, features = output
-        classes, calibration = self._contents.classes, self._contents.calibration
+        classes, calibration = self.bundle.classes, self.bundle.calibration
         ranked, order = calibration.probabilities(logits[None]).sort(descending=True, stable=True)
         candidates = int(calibration.candidate_counts(ranked))
         names = [classes[index] for index in order[0, : max(top, candidates)].tolist()]
         confidences = ranked[0, :top].tolist()
-        familiarity = self._contents.familiarity(features[None], logits[None])
+        ood_score = self.bundle.ood_score(features[None], logits[None])
         return Prediction(
             path=path,
             label=names[0],
             confidence=confidences[0],
             top=[Guess(label=n, confidence=c) for n, c in zip(names, confidences, strict=False)],
-            unknown=bool(calibration.is_unknown(familiarity)),
+            unknown=bool(calibration.is_unknown(ood_score)),
             candidates=names[:candidates],
         )
 
@@ -112,9 +112,9 @@ def load(
     `coverage` is how often `candidates` should hold the true class, and `unknown_rate` how often
     a photo that does belong to a class may be flagged as `unknown`.
     """
-    contents = read_model(user_path(model))
-    calibration = contents.calibration.at(coverage, unknown_rate)
-    return Model(replace(contents, calibration=calibration), choose_device(device))
+    bundle = read_model(user_path(model))
+    calibration = bundle.calibration.at(coverage, unknown_rate)
+    return Model(replace(bundle, calibration=calibration), choose_device(device))
 
 
 def predict(
@@ -128,7 +128,7 @@ def stream_outputs(
     model: Model, sources: Iterable[Source | tuple[Path, FieldmarkError]]
 ) -> Iterator[tuple[str | None, Output | FieldmarkError]]:
     """Each photo's path with its output or its error, in order. Decoding runs ahead."""
-    net, inputs = model._contents.net, model._contents.preprocessing
+    net, inputs = model.bundle.net, model.bundle.preprocessing
 
     def read(source: Any) -> tuple[str | None, Pixels | FieldmarkError]:
         if isinstance(source, tuple):
@@ -139,13 +139,13 @@ def stream_outputs(
         except UnreadablePhoto as error:
             return path, error
 
-    size = inference_batch(model._device)
-    for batch in chunks(ahead(read, sources, depth=size), size):
+    size = inference_batch_size(model.device)
+    for batch in batched(prefetch(read, sources, depth=size), size):
         views = [view for _, view in batch if isinstance(view, np.ndarray)]
         rows: Iterator[Output] = iter(())
         if views:
             with torch.no_grad():
-                features = net.features(inputs.normalise(_stacked(views, model._device)))
+                features = net.features(inputs.normalise(_stacked(views, model.device)))
                 rows = map(Output, net.head(features).cpu(), features.cpu())
         for path, view in batch:
             yield path, view if isinstance(view, FieldmarkError) else next(rows)

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from fieldmark.data.views import Preprocessing
 from fieldmark.errors import FieldmarkError
-from fieldmark.evaluation import novelty
+from fieldmark.evaluation import ood
 from fieldmark.evaluation.calibration import Calibration
 from fieldmark.models.loading import BackboneSpec, build_backbone
 from fieldmark.models.net import Net
-from fieldmark.options import fill
+from fieldmark.options import parse_options
 from fieldmark.parts.front_door import FrontDoor
 from fieldmark.runs.files import check_format, write_bytes
 from fieldmark.runs.folder import IDENTITY, MODEL
@@ -27,36 +27,36 @@ _PROTOTYPES = "prototypes"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Contents:
+class ModelBundle:
     net: Net
     classes: tuple[str, ...]
     preprocessing: Preprocessing
     calibration: Calibration
     method: str  # for the reader only: loading never imports it
-    # (C, D), class means of the head's input. With them, calibrate on `novelty.familiarity`.
+    # (C, D), class means of the head's input. With them, calibrate on `ood.familiarity`.
     prototypes: Tensor | None = None
 
-    def familiarity(self, features: Tensor, logits: Tensor) -> Tensor:
+    def ood_score(self, features: Tensor, logits: Tensor) -> Tensor:
         """(N,), the score that the calibration's `unknown_below` is a threshold of."""
         if self.prototypes is None:
             return self.calibration.probabilities(logits).amax(1)
-        return novelty.familiarity(features, logits, self.prototypes)
+        return ood.ood_score(features, logits, self.prototypes)
 
 
-def write_model(path: Path, contents: Contents) -> None:
-    net = contents.net
+def write_model(path: Path, bundle: ModelBundle) -> None:
+    net = bundle.net
     header = {
         "format": FORMAT,
-        "method": contents.method,
-        "classes": contents.classes,
+        "method": bundle.method,
+        "classes": bundle.classes,
         "backbone": asdict(net.backbone.spec),
         "neck": None if net.neck is None else net.neck.config,
-        "preprocessing": asdict(contents.preprocessing),
-        "calibration": asdict(contents.calibration),
+        "preprocessing": asdict(bundle.preprocessing),
+        "calibration": asdict(bundle.calibration),
     }
     tensors = net.state_dict()
-    if contents.prototypes is not None:
-        tensors[_PROTOTYPES] = contents.prototypes
+    if bundle.prototypes is not None:
+        tensors[_PROTOTYPES] = bundle.prototypes
     weights = {
         name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
@@ -64,7 +64,7 @@ def write_model(path: Path, contents: Contents) -> None:
     write_bytes(path, save(weights, {_HEADER_KEY: json.dumps(header)}))
 
 
-def read_model(path: Path) -> Contents:
+def read_model(path: Path) -> ModelBundle:
     """`path` is a model file or a run folder. Touches neither the network nor any other file."""
     path = _model_file(path)
     try:
@@ -101,7 +101,7 @@ def _model_file(path: Path) -> Path:
     return path / MODEL
 
 
-def _rebuild(header: dict[str, Any], weights: dict[str, Tensor]) -> Contents:
+def _rebuild(header: dict[str, Any], weights: dict[str, Tensor]) -> ModelBundle:
     classes = tuple(map(str, header["classes"]))
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random state alone
         backbone = build_backbone(BackboneSpec(**header["backbone"]))
@@ -113,14 +113,14 @@ def _rebuild(header: dict[str, Any], weights: dict[str, Tensor]) -> Contents:
     if prototypes is not None and prototypes.shape != net.head.weight.shape:
         raise ValueError("its prototypes do not fit its head")
     net.load_state_dict(weights, assign=True)
-    preprocessing = fill(Preprocessing, header["preprocessing"])
+    preprocessing = parse_options(Preprocessing, header["preprocessing"])
     if preprocessing.size != backbone.spec.size:
         raise ValueError("its two input sizes differ")
-    return Contents(
+    return ModelBundle(
         net=net.float().eval().requires_grad_(False),
         classes=classes,
         preprocessing=preprocessing,
-        calibration=fill(Calibration, header["calibration"]),
+        calibration=parse_options(Calibration, header["calibration"]),
         method=header["method"],
         prototypes=None if prototypes is None else prototypes.float(),
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear, pad
 
-from fieldmark.evaluation.novelty import class_means
+from fieldmark.evaluation.ood import class_means
 
 _L2 = 1e-3
 _ALONG_OLD_ROWS = 3  # how much more freely a new row moves in those directions

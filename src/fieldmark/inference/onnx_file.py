@@ -18,7 +18,7 @@ from torch.nn.functional import normalize
 
 from fieldmark.errors import FieldmarkError
 from fieldmark.evaluation.calibration import Calibration
-from fieldmark.inference.model_file import Contents
+from fieldmark.inference.model_file import ModelBundle
 from fieldmark.inference.parity import TOLERANCE, drawn_pixels, largest_gap
 from fieldmark.inference.timm_folder import timm_arguments
 from fieldmark.models.net import Net
@@ -27,44 +27,44 @@ from fieldmark.runs.files import atomic
 FORMAT = 1
 OUTPUTS = ("probabilities", "embedding", "familiarity", "unknown", "candidates")
 _OPSET = 18
-_MOST_BYTES = 2_100_000_000  # a protocol buffer holds 2 GiB
+_MAX_BYTES = 2_100_000_000  # a protocol buffer holds 2 GiB
 
 
 class _Classifier(nn.Module):
     """uint8 (B, size, size, 3) -> OUTPUTS."""
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, bundle: ModelBundle) -> None:
         super().__init__()
-        self.contents = contents
-        self.net = _for_one_size(contents.net)
-        self.mean = nn.Buffer(255 * torch.tensor(contents.preprocessing.mean))
-        self.std = nn.Buffer(255 * torch.tensor(contents.preprocessing.std))
+        self.bundle = bundle
+        self.net = _for_one_size(bundle.net)
+        self.mean = nn.Buffer(255 * torch.tensor(bundle.preprocessing.mean))
+        self.std = nn.Buffer(255 * torch.tensor(bundle.preprocessing.std))
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         features = self.net.features(((pixels.float() - self.mean) / self.std).permute(0, 3, 1, 2))
-        logits, calibration = self.net.head(features), self.contents.calibration
+        logits, calibration = self.net.head(features), self.bundle.calibration
         probabilities = (logits / calibration.temperature).softmax(1)
-        familiarity = self.contents.familiarity(features, logits).float()
-        flags = _flags(calibration, probabilities, familiarity)
-        return probabilities, normalize(features), familiarity, *flags
+        ood_score = self.bundle.ood_score(features, logits).float()
+        flags = _flags(calibration, probabilities, ood_score)
+        return probabilities, normalize(features), ood_score, *flags
 
 
-def write_onnx(path: Path, contents: Contents) -> float:
+def write_onnx(path: Path, bundle: ModelBundle) -> float:
     """Returns the largest gap between the file's outputs and PyTorch's."""
-    name = contents.net.backbone.spec.architecture
-    if sum(tensor.nbytes for tensor in contents.net.state_dict().values()) > _MOST_BYTES:
+    name = bundle.net.backbone.spec.architecture
+    if sum(tensor.nbytes for tensor in bundle.net.state_dict().values()) > _MAX_BYTES:
         raise FieldmarkError(f"{name} is over 2 GB, too large for one ONNX file. Use --timm.")
-    pixels = drawn_pixels(contents.preprocessing, 4)
+    pixels = drawn_pixels(bundle.preprocessing, 4)
     with atomic(path) as partial:
         partial.touch()  # a place that cannot be written is refused before the long work
         try:
-            partial.write_bytes(_convert(contents, pixels[:2]).SerializeToString())
+            partial.write_bytes(_convert(bundle, pixels[:2]).SerializeToString())
         except torch.onnx.OnnxExporterError as error:
             raise FieldmarkError(
                 f"PyTorch cannot convert {name} to ONNX ({type(error).__name__}). "
                 "Use --timm, or train with another --backbone."
             ) from error
-        gap = _gap(partial, contents, pixels)
+        gap = _gap(partial, bundle, pixels)
         if gap > TOLERANCE:
             raise FieldmarkError(
                 f"As ONNX, {name} differs from PyTorch by {gap:.2g}, so {path} was not written. "
@@ -73,10 +73,10 @@ def write_onnx(path: Path, contents: Contents) -> float:
     return gap
 
 
-def _convert(contents: Contents, example: Tensor) -> Any:
+def _convert(bundle: ModelBundle, example: Tensor) -> Any:
     with _hushed():
         program = torch.onnx.export(
-            _Classifier(contents).eval(),
+            _Classifier(bundle).eval(),
             (example,),
             input_names=["pixels"],
             output_names=OUTPUTS,
@@ -89,18 +89,18 @@ def _convert(contents: Contents, example: Tensor) -> Any:
         node.metadata_props.clear()  # stack traces, with this machine's paths
     header = {
         "format": FORMAT,
-        "classes": contents.classes,
-        "preprocessing": asdict(contents.preprocessing),
-        "coverage": contents.calibration.coverage,
-        "unknown_rate": contents.calibration.unknown_rate,
-        "notes": contents.calibration.notes(),
+        "classes": bundle.classes,
+        "preprocessing": asdict(bundle.preprocessing),
+        "coverage": bundle.calibration.coverage,
+        "unknown_rate": bundle.calibration.unknown_rate,
+        "notes": bundle.calibration.notes(),
     }
     program.model.metadata_props["fieldmark"] = json.dumps(header)
     return program.model_proto
 
 
 @torch.no_grad()
-def _gap(path: Path, contents: Contents, pixels: Tensor) -> float:
+def _gap(path: Path, bundle: ModelBundle, pixels: Tensor) -> float:
     """Against the model as `predict` runs it, at batch sizes other than the example's."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # on by default, and read at import
     import onnxruntime
@@ -111,27 +111,27 @@ def _gap(path: Path, contents: Contents, pixels: Tensor) -> float:
     gaps: list[float] = []
     for batch in (pixels[:1], pixels[1:]):
         found = list(map(torch.from_numpy, session.run(OUTPUTS, {"pixels": batch.numpy()})))
-        features = contents.net.features(contents.preprocessing.normalise(batch))
-        logits = contents.net.head(features)
+        features = bundle.net.features(bundle.preprocessing.normalise(batch))
+        logits = bundle.net.head(features)
         expected = (
-            contents.calibration.probabilities(logits),
+            bundle.calibration.probabilities(logits),
             normalize(features),
-            contents.familiarity(features, logits),
+            bundle.ood_score(features, logits),
             # From the file's own scores: rounding may put one on the other side of a threshold.
-            *_flags(contents.calibration, found[0], found[2]),
+            *_flags(bundle.calibration, found[0], found[2]),
         )
         gaps += map(largest_gap, expected, found)
     return max(gaps)
 
 
 def _flags(
-    calibration: Calibration, probabilities: Tensor, familiarity: Tensor
+    calibration: Calibration, probabilities: Tensor, ood_score: Tensor
 ) -> tuple[Tensor, Tensor]:
     """unknown (B,) and candidates (B, C)."""
     ranked = probabilities.sort(descending=True).values
     counts = calibration.candidate_counts(ranked)[:, None]
     last = ranked.gather(1, (counts - 1).clamp_min(0))
-    return calibration.is_unknown(familiarity), (probabilities >= last) & (counts > 0)
+    return calibration.is_unknown(ood_score), (probabilities >= last) & (counts > 0)
 
 
 def _for_one_size(net: Net) -> Net:

@@ -11,13 +11,14 @@ from torch import Tensor
 from fieldmark import progress
 from fieldmark.data.dataset import Dataset, Sample
 from fieldmark.data.layouts import read_dataset
-from fieldmark.data.store import report_unreadable
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.data.photo_cache import report_unreadable
+from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.evaluation.metrics import score
 from fieldmark.inference.model import Model, load, stream_outputs
+from fieldmark.progress import logger
 
 
-class Outputs(NamedTuple):
+class ModelOutputs(NamedTuple):
     logits: Tensor  # (N, C)
     features: Tensor  # (N, D), the head's input
     labels: Tensor  # (N,); classes that the model lacks are numbered from C, as they first appear
@@ -36,7 +37,7 @@ def evaluate(
 
     Classes match by name. A photo of a class that the model lacks counts as wrong.
     """
-    with progress.quietly(quiet):
+    with progress.quiet_logging(quiet):
         dataset = read_dataset(Path(data), image_column=image_column, label_column=label_column)
         model = model if isinstance(model, Model) else load(model)
         samples = _held_out(dataset)
@@ -44,23 +45,25 @@ def evaluate(
         strangers = sorted(names - set(model.classes))
         if len(strangers) == len(names):
             raise FieldmarkError(
-                f"No class of {data} ({some(strangers)}) is one of the model's "
-                f"({some(model.classes)}). Classes match by name: rename the labels."
+                f"No class of {data} ({truncate_list(strangers)}) is one of the model's "
+                f"({truncate_list(model.classes)}). Classes match by name: rename the labels."
             )
         if strangers:
-            progress.say(f"Note: the model lacks {some(strangers)}; those photos count as wrong.")
+            logger.warning(
+                f"Note: the model lacks {truncate_list(strangers)}; those photos count as wrong."
+            )
         logits, _, labels = labelled_outputs(model, dataset.root, samples, skip_unreadable)
-        probabilities = model._contents.calibration.probabilities(logits)
+        probabilities = model.bundle.calibration.probabilities(logits)
         return {"count": len(labels), **score(probabilities, labels)}
 
 
 def labelled_outputs(
     model: Model, root: Path, samples: Sequence[Sample], skip: bool = False
-) -> Outputs:
+) -> ModelOutputs:
     """A row for each sample, in order; with `skip`, for each that can be read."""
     index = {name: number for number, name in enumerate(model.classes)}
     logits = torch.empty(len(samples), len(index))
-    features = torch.empty(len(samples), model._contents.net.head.in_features)
+    features = torch.empty(len(samples), model.bundle.net.head.in_features)
     labels: list[int] = []
     problems = []
     with progress.bar("Scoring", len(samples)) as advance:
@@ -73,7 +76,7 @@ def labelled_outputs(
                 labels.append(index.setdefault(sample.label, len(index)))
             advance(1)
     report_unreadable(problems, skip and bool(labels))
-    return Outputs(logits[: len(labels)], features[: len(labels)], torch.tensor(labels))
+    return ModelOutputs(logits[: len(labels)], features[: len(labels)], torch.tensor(labels))
 
 
 def _held_out(dataset: Dataset) -> list[Sample]:
@@ -81,9 +84,9 @@ def _held_out(dataset: Dataset) -> list[Sample]:
     split = next(split for split in ("test", "val", "train") if split in present)
     samples = [sample for sample in dataset.samples if sample.split == split]
     which = "all" if split == "train" else f"the {split} split's"
-    progress.say(
+    logger.info(
         f"Read {dataset.root} as {dataset.layout}; scoring {which} {len(samples):,} photos."
     )
     for note in dataset.notes:
-        progress.say(f"Note: {note}")
+        logger.warning(f"Note: {note}")
     return samples

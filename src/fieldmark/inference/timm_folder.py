@@ -10,7 +10,7 @@ from safetensors.torch import save
 from torch.nn.functional import normalize
 
 from fieldmark.errors import FieldmarkError
-from fieldmark.inference.model_file import Contents
+from fieldmark.inference.model_file import ModelBundle
 from fieldmark.inference.parity import TOLERANCE, drawn_pixels, largest_gap
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.names import describe
@@ -28,15 +28,15 @@ def timm_arguments(backbone: Backbone) -> tuple[str, dict[str, Any]]:
     return architecture.timm_name.partition(".")[0], arguments
 
 
-def write_timm(folder: Path, contents: Contents) -> None:
-    backbone = contents.net.backbone
+def write_timm(folder: Path, bundle: ModelBundle) -> None:
+    backbone = bundle.net.backbone
     weights = {name: tensor.contiguous() for name, tensor in backbone.model.state_dict().items()}
     try:
         with TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
             partial = Path(scratch)
-            write_json(partial / "config.json", _config(contents))
+            write_json(partial / "config.json", _config(bundle))
             write_bytes(partial / "model.safetensors", save(weights, {"format": "pt"}))
-            _verify(partial, contents)
+            _verify(partial, bundle)
             folder.mkdir(exist_ok=True)
             for file in sorted(partial.iterdir(), reverse=True):  # the config last
                 file.replace(folder / file.name)
@@ -44,8 +44,8 @@ def write_timm(folder: Path, contents: Contents) -> None:
         raise unwritable(folder, error) from error
 
 
-def _config(contents: Contents) -> dict[str, Any]:
-    backbone, inputs = contents.net.backbone, contents.preprocessing
+def _config(bundle: ModelBundle) -> dict[str, Any]:
+    backbone, inputs = bundle.net.backbone, bundle.preprocessing
     name, arguments = timm_arguments(backbone)
     source = describe(backbone.spec.architecture).config
     return {
@@ -66,8 +66,8 @@ def _config(contents: Contents) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _verify(folder: Path, contents: Contents) -> None:
-    backbone, inputs = contents.net.backbone, contents.preprocessing
+def _verify(folder: Path, bundle: ModelBundle) -> None:
+    backbone, inputs = bundle.net.backbone, bundle.preprocessing
     images = inputs.normalise(drawn_pixels(inputs, 2))
     refusal = FieldmarkError(
         f"timm's own {timm_arguments(backbone)[0]} does not give the features of "

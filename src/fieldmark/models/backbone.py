@@ -16,7 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.anatomy import Anatomy, as_map
 from fieldmark.models.class_token import class_token_feature, has_shortcut
-from fieldmark.models.spec import BackboneSpec, Inputs
+from fieldmark.models.spec import BackboneSpec, InputConfig
 
 
 class Encoded(NamedTuple):
@@ -34,7 +34,7 @@ class Backbone(nn.Module):
         model: nn.Module,
         anatomy: Anatomy,
         spec: BackboneSpec,
-        inputs: Inputs,
+        inputs: InputConfig,
         *,
         source_head: nn.Linear | None = None,
         token_size: int | None = None,
@@ -52,7 +52,7 @@ class Backbone(nn.Module):
         self.pool_is_map_mean = anatomy.pool_is_map_mean
         self.is_transformer = anatomy.is_transformer
         self.depth = len(anatomy.blocks)
-        self._anatomy = anatomy
+        self.anatomy = anatomy
         self._trained: list[str] | None = None  # module names; None until `freeze`
         self.__dict__["source_head"] = source_head
 
@@ -70,7 +70,7 @@ class Backbone(nn.Module):
         """A class-token ViT with its patches' mean in the feature too. It shares these layers."""
         if self.spec.patches or not self._has_class_token():
             return None
-        wide = self._with(self.model, replace(self._anatomy, dim=self.dim + self.map_dim))
+        wide = self._with(self.model, replace(self.anatomy, dim=self.dim + self.map_dim))
         wide.spec, wide.any_size = replace(self.spec, patches=True), self.any_size
         return wide
 
@@ -78,7 +78,7 @@ class Backbone(nn.Module):
         """The last feature map and the pooled feature, from one pass."""
         features = self.model.forward_features(images)
         pooled = self._pool(features)
-        if self._anatomy.layout == "NLC" and getattr(self.model, "fc_norm", None) is not None:
+        if self.anatomy.layout == "NLC" and getattr(self.model, "fc_norm", None) is not None:
             features = self.model.fc_norm(features)  # such a ViT has its final norm after pooling
         return Encoded(self._to_map(images, features)(features), pooled)
 
@@ -90,7 +90,7 @@ class Backbone(nn.Module):
         if self._has_class_token():
             # The last block's patch outputs never reach the class token; its inputs do.
             seen: list[Tensor] = []
-            last = self.model.get_submodule(self._anatomy.blocks[-1])
+            last = self.model.get_submodule(self.anatomy.blocks[-1])
             with last.register_forward_pre_hook(lambda _, args: seen.append(_tracked(args[0]))):
                 features = self.model.forward_features(images)
             activation = seen[0]
@@ -100,7 +100,7 @@ class Backbone(nn.Module):
 
     def stages(self) -> list[list[nn.Module]]:
         """The blocks in up to four groups: the model's own stages, or else even shares."""
-        names = self._anatomy.blocks
+        names = self.anatomy.blocks
         groups = [list(group) for _, group in groupby(names, lambda name: name.rpartition(".")[0])]
         if len(groups) == 1:
             groups = [[name] for name in names]
@@ -112,7 +112,7 @@ class Backbone(nn.Module):
 
     def freeze(self, blocks: int) -> None:
         """Train only the last `blocks` blocks and what follows. The rest stays in eval mode."""
-        _, self._trained = self._anatomy.cut(blocks)
+        _, self._trained = self.anatomy.cut(blocks)
         self.requires_grad_(False)
         for name in self._trained:
             self.model.get_submodule(name).requires_grad_(True)
@@ -136,22 +136,22 @@ class Backbone(nn.Module):
             return self, self._with(_Nothing(), anatomy)
         if type(self.model) not in (ResNet, VisionTransformer):
             return None
-        before, after = self._anatomy.cut(blocks)
+        before, after = self.anatomy.cut(blocks)
         tail = _without(self.model, before)
         tail._parameters = dict.fromkeys(tail._parameters)  # class token and position embedding
-        kept = self._anatomy.blocks[-blocks:]
-        order = self._anatomy.order[self._anatomy.order.index(kept[0]) :]
-        top = self._with(tail, replace(self._anatomy, blocks=kept, order=order))
+        kept = self.anatomy.blocks[-blocks:]
+        order = self.anatomy.order[self.anatomy.order.index(kept[0]) :]
+        top = self._with(tail, replace(self.anatomy, blocks=kept, order=order))
         return _Prefix(_without(self.model, after)), top
 
     def _has_class_token(self) -> bool:
         is_token = getattr(self.model, "global_pool", None) == "token"
-        return is_token and self._anatomy.prefix_tokens > 0
+        return is_token and self.anatomy.prefix_tokens > 0
 
     def _pool(self, features: Tensor) -> Tensor:
         pooled = self.model.forward_head(features)
         if self.spec.patches and self.has_map:
-            return torch.cat([pooled, features[:, self._anatomy.prefix_tokens :].mean(1)], dim=1)
+            return torch.cat([pooled, features[:, self.anatomy.prefix_tokens :].mean(1)], dim=1)
         return pooled
 
     def _with(self, model: nn.Module, anatomy: Anatomy) -> "Backbone":
@@ -168,14 +168,14 @@ class Backbone(nn.Module):
         return top
 
     def _to_map(self, images: Tensor, features: Tensor) -> Callable[[Tensor], Tensor]:
-        layout = self._anatomy.layout
+        layout = self.anatomy.layout
         if layout is None:
             raise FieldmarkError(
                 f"{self.spec.architecture} gives no feature map. Choose another --backbone."
             )
         grid = (0, 0)
         if layout == "NLC":
-            tokens = features.shape[1] - self._anatomy.prefix_tokens
+            tokens = features.shape[1] - self.anatomy.prefix_tokens
             aspect = images.shape[2] / images.shape[3] if images.ndim == 4 else 1
             rows = round(sqrt(tokens * aspect))
             grid = (rows, tokens // rows)

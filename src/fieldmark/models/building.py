@@ -16,7 +16,7 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.models.anatomy import probe
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.names import Architecture, describe
-from fieldmark.models.spec import BackboneSpec, Inputs
+from fieldmark.models.spec import BackboneSpec, InputConfig
 
 SMALLEST, LARGEST = 16, 2048  # input sides, in pixels
 
@@ -68,7 +68,7 @@ def assemble(model: Any, spec: BackboneSpec, *, has_classifier: bool = False) ->
     with _blaming_size(spec):
         anatomy = probe(model.eval(), size)
 
-    inputs = Inputs(
+    inputs = InputConfig(
         size=spec.size,
         mean=tuple(map(float, config["mean"])),
         std=tuple(map(float, config["std"])),

@@ -27,7 +27,7 @@ def choose_device(name: str = "auto") -> torch.device:
     return torch.device(name)
 
 
-def place(module: nn.Module, device: torch.device) -> None:
+def to_device(module: nn.Module, device: torch.device) -> None:
     """Move it there, channels-last."""
     module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -48,6 +48,6 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def inference_batch(device: torch.device) -> int:
+def inference_batch_size(device: torch.device) -> int:
     """Photos in a pass without gradient. On a CPU, more would only fall out of its cache."""
     return 8 if device.type == "cpu" else 64

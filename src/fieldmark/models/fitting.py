@@ -9,7 +9,7 @@ from warnings import catch_warnings
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.models.checkpoints import Weights
 
 
@@ -39,7 +39,7 @@ def _problems(weights: Weights, wanted: Weights) -> str:
             if key in weights and weights[key].shape != value.shape
         ],
     }
-    return "; ".join(f"{kind}: {some(keys, 3)}" for kind, keys in problems.items() if keys)
+    return "; ".join(f"{kind}: {truncate_list(keys, 3)}" for kind, keys in problems.items() if keys)
 
 
 def _converted_by_timm(weights: Weights, model: Any) -> Weights:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.models import hub
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.building import assemble, create, spec_for
@@ -21,9 +21,9 @@ from fieldmark.models.names import (
     with_origin,
 )
 from fieldmark.models.origins import ORIGINS, encoder_of, recognise
-from fieldmark.models.spec import BackboneSpec, Inputs
+from fieldmark.models.spec import BackboneSpec, InputConfig
 
-__all__ = ["BackboneSpec", "Inputs", "build_backbone", "canonical_name", "load_backbone"]
+__all__ = ["BackboneSpec", "InputConfig", "build_backbone", "canonical_name", "load_backbone"]
 
 
 def load_backbone(
@@ -69,7 +69,7 @@ def _from_timm(spec: BackboneSpec) -> Backbone:
         others = [other for other in tagged_names(name) if describe(other).config["hf_hub_id"]]
         raise FieldmarkError(
             f"{name} has no pretrained weights to download. "
-            f"Choose {some(others, 3) or 'another backbone'}, or give a weights file: "
+            f"Choose {truncate_list(others, 3) or 'another backbone'}, or give a weights file: "
             f"--backbone FILE --architecture {name}."
         )
     if config["hf_hub_id"] and not config["hf_hub_filename"]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import timm
 
-from fieldmark.errors import FieldmarkError, some, suggest
+from fieldmark.errors import FieldmarkError, suggest, truncate_list
 from fieldmark.models.origins import ORIGINS, Origin
 
 WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".pth.tar", ".ckpt")
@@ -93,7 +93,7 @@ def _timm_name(typed: str, as_given: str) -> str:
         return f"{architecture}.{tag}" if tag else architecture
     names = {known.lower(): known for known in tagged_names(architecture)}
     if typed not in names:
-        remedy = f"It has {some(list(names), 8)}." if names else "Leave the tag out."
+        remedy = f"It has {truncate_list(list(names), 8)}." if names else "Leave the tag out."
         raise FieldmarkError(
             f"{architecture} has no weights tagged '{tag}'.{suggest(typed, names)} {remedy}"
         )

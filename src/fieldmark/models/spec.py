@@ -13,7 +13,7 @@ class BackboneSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Inputs:
+class InputConfig:
     """The pictures that a set of weights expects."""
 
     size: int

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fieldmark.parts.contrast import unit
-from fieldmark.parts.ranks import gather
+from fieldmark.parts.ranks import all_gather
 
 
 class ClassQueue(nn.Module):
@@ -29,7 +29,7 @@ class ClassQueue(nn.Module):
     @torch.no_grad()
     def push(self, keys: Tensor, labels: Tensor) -> None:
         """Add the (B, *shape) keys of all ranks in order, each over the oldest of its class."""
-        keys, labels = gather(keys.to(self.keys.dtype)), gather(labels)
+        keys, labels = all_gather(keys.to(self.keys.dtype)), all_gather(labels)
         same_class = labels[:, None] == labels
         slots = (self.written[labels] + same_class.tril(-1).sum(1)) % self.keys.shape[1]
         # A class may wrap around within a batch. Writes to one slot have no defined order, so

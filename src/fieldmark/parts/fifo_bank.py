@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fieldmark.parts.ranks import gather
+from fieldmark.parts.ranks import all_gather
 
 
 class FifoBank(nn.Module):
@@ -34,7 +34,7 @@ class FifoBank(nn.Module):
     def push(self, rows: Tensor, labels: Tensor) -> None:
         """Add every rank's rows; of more than fit, the last."""
         size = len(self)
-        rows, labels = gather(rows)[-size:], gather(labels)[-size:]
+        rows, labels = all_gather(rows)[-size:], all_gather(labels)[-size:]
         slots = (self.oldest + torch.arange(len(labels), device=labels.device)) % size
         self.rows.index_copy_(0, slots, rows.to(self.rows.dtype))
         self.labels.index_copy_(0, slots, labels)

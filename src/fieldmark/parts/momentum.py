@@ -29,7 +29,7 @@ class MomentumCopy(nn.Module, Generic[M]):
         return self.module(*inputs)
 
     @torch.no_grad()
-    def follow(self, module: M) -> None:
+    def update(self, module: M) -> None:
         """Move 1 - momentum of the way towards `module`."""
         ours: list[torch.Tensor] = list(self.module.parameters())
         torch._foreach_lerp_(ours, list(module.parameters()), 1 - self.momentum)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from fieldmark.parts.precision import full_precision
-from fieldmark.parts.ranks import total
+from fieldmark.parts.ranks import all_reduce_sum
 
 
 class ProtoRegTerms(NamedTuple):
@@ -49,7 +49,7 @@ class PrototypeBank(nn.Module):
 
     def refresh(self) -> None:
         """Move the prototypes to the means over all ranks. An unseen class keeps its own."""
-        sums, counts = total(self.sums), total(self.counts)[:, None]
+        sums, counts = all_reduce_sum(self.sums), all_reduce_sum(self.counts)[:, None]
         self.prototypes.copy_(torch.where(counts > 0, sums / counts.clamp_min(1), self.prototypes))
         self.sums.zero_()
         self.counts.zero_()

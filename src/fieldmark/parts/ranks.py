@@ -9,7 +9,7 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def gather(rows: Tensor) -> Tensor:
+def all_gather(rows: Tensor) -> Tensor:
     """Every rank's rows in rank order, without gradient. All ranks must pass the same shape."""
     if world_size() == 1:
         return rows.detach()
@@ -18,7 +18,7 @@ def gather(rows: Tensor) -> Tensor:
     return torch.cat(shares)
 
 
-def total(values: Tensor) -> Tensor:
+def all_reduce_sum(values: Tensor) -> Tensor:
     """The sum over ranks, without gradient."""
     if world_size() == 1:
         return values.detach()

@@ -40,13 +40,13 @@ class Match:
 
 
 def is_concept_tuning(model: Model) -> bool:
-    return model._contents.method.startswith("concept-tuning")
+    return model.bundle.method.startswith("concept-tuning")
 
 
 @torch.no_grad()
 def rare_patches(model: Model, photo: Photo, label: str, options: RareOptions) -> Patches:
     """The distinct patches that training would cut from this photo of class `label`."""
-    net = model._contents.net
+    net = model.bundle.net
     shown, images = model_view(model, photo)
     labels = torch.tensor([model.classes.index(label)], device=images.device)
     if options.channels == "supplement":
@@ -84,7 +84,7 @@ def match_patches(own: Patches, other: Patches, options: RareOptions) -> list[Ma
 @torch.no_grad()
 def position_attention(model: Model, photo: Photo) -> NDArray[np.float32] | None:
     """(h, w): each place's share of the neck's attention, or None if the model has none."""
-    net = model._contents.net
+    net = model.bundle.net
     if net.neck is None or net.neck.position is None:
         return None
     cells = net.backbone.encode(model_view(model, photo)[1]).map[0]

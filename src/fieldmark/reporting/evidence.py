@@ -44,7 +44,7 @@ class _Trace(NamedTuple):
 
 def methods_for(model: Model) -> tuple[str, ...]:
     """CAM needs a head that reads the mean of the feature map."""
-    net = model._contents.net
+    net = model.bundle.net
     if not net.backbone.has_map:
         return ()
     has_cam = net.backbone.pool_is_map_mean and net.neck is None
@@ -64,7 +64,7 @@ def evidence(
 
     For Grad-CAM, `stage` counts the backbone's stages from 1; the default is the last.
     """
-    net = model._contents.net
+    net = model.bundle.net
     _check(model, method, stage)
     shown, images = model_view(model, photo)
     with torch.inference_mode(False), torch.enable_grad():
@@ -90,7 +90,7 @@ def evidence(
 
 def model_view(model: Model, photo: Photo) -> tuple[Image.Image, Tensor]:
     """The part of a photo that the model sees, undistorted, and as its input (1, 3, H, W)."""
-    inputs = model._contents.preprocessing
+    inputs = model.bundle.preprocessing
     whole = decode(fspath(photo) if isinstance(photo, PathLike) else photo, inputs.decode_side)
     width, height = whole.size if inputs.resize == "squash" else (min(whole.size),) * 2
     left = (whole.width - width * inputs.eval_crop) / 2
@@ -98,7 +98,7 @@ def model_view(model: Model, photo: Photo) -> tuple[Image.Image, Tensor]:
     scale = _PICTURE_SIDE / max(width, height)
     size = max(1, round(width * scale)), max(1, round(height * scale))
     box = left, top, whole.width - left, whole.height - top
-    pixels = torch.tensor(inputs.view(whole), device=model._device)
+    pixels = torch.tensor(inputs.view(whole), device=model.device)
     return whole.resize(size, Image.Resampling.BICUBIC, box), inputs.normalise(pixels[None])
 
 
@@ -117,7 +117,7 @@ def _traced(net: Net, images: Tensor, method: str, stage: int | None) -> _Trace:
     stages = net.backbone.stages()
     if stage is not None and stage < len(stages):
         return _traced_at_stage(net, images, stage)
-    has_tokens = stages and net.backbone._anatomy.layout == "NLC"
+    has_tokens = stages and net.backbone.anatomy.layout == "NLC"
     if method == "hires-cam" and has_tokens and hasattr(stages[-1][-1], "attn"):
         return _traced_at_attention(net, images, stages[-1][-1].get_submodule("attn"))
     return _traced_at_end(net, images)
@@ -158,14 +158,14 @@ def _traced_at_stage(net: Net, images: Tensor, stage: int) -> _Trace:
 
     with net.backbone.stages()[stage - 1][-1].register_forward_hook(keep):
         logits = net(images)
-    layout = net.backbone._anatomy.layout
+    layout = net.backbone.anatomy.layout
     layout = "NLC" if seen[0].ndim == 3 else "NHWC" if layout == "NHWC" else "NCHW"
     side = isqrt(seen[0].shape[1])  # of tokens; the few before the grid are rounded away
     return _Trace(seen[0], partial(as_map, layout=layout, grid=(side, side)), logits)
 
 
 def _check(model: Model, method: str, stage: int | None) -> None:
-    backbone, offered = model._contents.net.backbone, methods_for(model)
+    backbone, offered = model.bundle.net.backbone, methods_for(model)
     name = backbone.spec.architecture
     if not offered:
         raise FieldmarkError(f"{name} gives no feature map. Train with another --backbone.")

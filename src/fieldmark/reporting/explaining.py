@@ -14,12 +14,13 @@ from torch.nn.functional import cosine_similarity
 
 from fieldmark import progress
 from fieldmark.algorithms.concept_tuning_rare import RareOptions
-from fieldmark.data.names import counted
+from fieldmark.data.names import pluralise
 from fieldmark.data.photos import UnreadablePhoto, decode
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.evaluation.arrays import sample_rows
 from fieldmark.inference.model import Model, Photo, _sources, load, stream_outputs
-from fieldmark.options import fill, names
+from fieldmark.options import field_names, parse_options
+from fieldmark.progress import logger
 from fieldmark.reporting import concepts
 from fieldmark.reporting.evidence import evidence
 from fieldmark.reporting.explanation import Concepts, Explanation, Neighbour
@@ -29,9 +30,9 @@ from fieldmark.runs.config_file import read_config
 from fieldmark.runs.files import user_path
 from fieldmark.runs.folder import CONFIG, MODEL, SPLIT
 
-MOST_PHOTOS = 100
+MAX_PHOTOS = 100
 _NEIGHBOURS = 3  # a class
-_MOST_SEARCHED = 200  # training photos a class
+_MAX_SEARCHED = 200  # training photos a class
 
 
 def explain(
@@ -47,15 +48,15 @@ def explain(
     Given a run folder rather than a loaded model, this adds the nearest training photos.
     """
     page = None if out is None else check_page_path(user_path(out))
-    sources = list(islice(_sources(photos), MOST_PHOTOS + 1))
-    if not 1 <= len(sources) <= MOST_PHOTOS:
+    sources = list(islice(_sources(photos), MAX_PHOTOS + 1))
+    if not 1 <= len(sources) <= MAX_PHOTOS:
         raise FieldmarkError(
-            f"explain takes 1 to {MOST_PHOTOS} photos at a time. Name the ones that matter; "
+            f"explain takes 1 to {MAX_PHOTOS} photos at a time. Name the ones that matter; "
             "`fieldmark predict` labels any number."
         )
     folder = None if isinstance(model, Model) else _run_of(user_path(model))
     model = model if isinstance(model, Model) else load(model, device=device)
-    with progress.quietly(quiet):
+    with progress.quiet_logging(quiet):
         decoded = _decoded(model, sources)
         training, options = _TrainingPhotos(model, folder), _patch_options(model, folder)
         explanations = []
@@ -65,7 +66,7 @@ def explain(
                 advance(1)
         notes = training.notes()
         for note in notes:
-            progress.say(f"Note: {note}")
+            logger.warning(f"Note: {note}")
     if page:
         write_explanations(page, explanations, [*notes, *model.notes])
     return explanations
@@ -102,15 +103,17 @@ class _TrainingPhotos:
         notes = []
         if self.unreadable:
             notes.append(
-                f"The search for the nearest left out {counted(len(self.unreadable), 'photo')} "
-                f"of training that moved or cannot be read: {some(self.unreadable, 2)}."
+                f"The search for the nearest left out {pluralise(len(self.unreadable), 'photo')} "
+                f"of training that moved or cannot be read: {truncate_list(self.unreadable, 2)}."
             )
-        if large := [each for each in self.encoded if len(self.paths[each]) > _MOST_SEARCHED]:
-            notes.append(f"Only {_MOST_SEARCHED} photos each were searched for {some(large)}.")
+        if large := [each for each in self.encoded if len(self.paths[each]) > _MAX_SEARCHED]:
+            notes.append(
+                f"Only {_MAX_SEARCHED} photos each were searched for {truncate_list(large)}."
+            )
         return notes
 
     def _encode(self, paths: list[Path]) -> dict[Path, Tensor]:
-        paths = [paths[row] for row in sample_rows(len(paths), _MOST_SEARCHED).tolist()]
+        paths = [paths[row] for row in sample_rows(len(paths), _MAX_SEARCHED).tolist()]
         encoded = {}
         for path, (_, result) in zip(paths, stream_outputs(self.model, paths), strict=True):
             if isinstance(result, FieldmarkError):
@@ -166,12 +169,12 @@ def _decoded(model: Model, sources: list[Any]) -> list[tuple[str | None, Image.I
             problems.append(source[1])
             continue
         try:
-            photo = decode(source, model._contents.preprocessing.decode_side)
+            photo = decode(source, model.bundle.preprocessing.decode_side)
             decoded.append((str(source) if isinstance(source, Path) else None, photo))
         except UnreadablePhoto as error:
             problems.append(error)
     if problems:
-        raise FieldmarkError(some(problems, 10, "\n"))
+        raise FieldmarkError(truncate_list(problems, 10, "\n"))
     return decoded
 
 
@@ -184,4 +187,6 @@ def _patch_options(model: Model, folder: Path | None) -> RareOptions | None:
     if not concepts.is_concept_tuning(model):
         return None
     used = read_config(folder / CONFIG).get("options", {}) if folder else {}
-    return fill(RareOptions, {name: used[name] for name in names(RareOptions) if name in used})
+    return parse_options(
+        RareOptions, {name: used[name] for name in field_names(RareOptions) if name in used}
+    )

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 
 from fieldmark import progress
 from fieldmark.data.photos import UnreadablePhoto, decode
-from fieldmark.data.threads import ahead, chunks
+from fieldmark.data.threads import batched, prefetch
 from fieldmark.data.views import Pixels, Preprocessing
 from fieldmark.errors import FieldmarkError
 from fieldmark.evaluation.arrays import sample_rows
 from fieldmark.evaluation.cka import cka_matrix
 from fieldmark.evaluation.geometry import prototype_geometry
-from fieldmark.inference.model_file import Contents, read_model
+from fieldmark.inference.model_file import ModelBundle, read_model
 from fieldmark.models.backbone import Backbone
-from fieldmark.models.devices import choose_device, inference_batch
+from fieldmark.models.devices import choose_device, inference_batch_size
 from fieldmark.models.loading import load_backbone
 from fieldmark.models.names import is_file_name
 from fieldmark.reporting.outputs import (
@@ -33,7 +33,7 @@ from fieldmark.reporting.outputs import (
 )
 from fieldmark.runs.folder import MODEL, Run
 
-_FEWEST_A_CLASS = 5  # for a class mean and a principal component
+_MIN_A_CLASS = 5  # for a class mean and a principal component
 
 
 def run_features(outputs: Outputs, device: str = "auto") -> Tensor:
@@ -46,26 +46,26 @@ def run_features(outputs: Outputs, device: str = "auto") -> Tensor:
 
 def pretrained_features(outputs: Outputs, device: str = "auto") -> Tensor:
     """(N, D): the same photos through the backbone as it was before tuning."""
-    contents = read_model(outputs.folder)
-    backbone = _pretrained(outputs.folder, contents)
-    return torch.cat(list(_passes(backbone, backbone, contents, _photos(outputs), device)))
+    bundle = read_model(outputs.folder)
+    backbone = _pretrained(outputs.folder, bundle)
+    return torch.cat(list(_passes(backbone, backbone, bundle, _photos(outputs), device)))
 
 
 def run_geometry(run: RunPath, most: int = 2000, device: str = "auto") -> dict[str, float]:
     """`prototype_geometry` of the finished model, from about `most` photos of each split."""
     folder = run_folder(run)
-    contents = read_model(folder)
-    picks = sample_rows(len(contents.classes), max(2, most // _FEWEST_A_CLASS)).tolist()
+    bundle = read_model(folder)
+    picks = sample_rows(len(bundle.classes), max(2, most // _MIN_A_CLASS)).tolist()
     arrays = []
     for split in ("train", "val"):
         by_class = photos_by_class(folder, split)
-        groups = [by_class.get(contents.classes[pick], []) for pick in picks]
+        groups = [by_class.get(bundle.classes[pick], []) for pick in picks]
         chosen = [
             (photos[row], label)
             for label, photos in enumerate(groups)
             for row in sample_rows(len(photos), max(1, most // len(groups))).tolist()
         ]
-        features = _head_inputs(contents, [path for path, _ in chosen], device)
+        features = _head_inputs(bundle, [path for path, _ in chosen], device)
         arrays += [features, torch.tensor([label for _, label in chosen])]
     return prototype_geometry(*arrays)
 
@@ -95,8 +95,8 @@ def _layers(
     folder: Path, written: int, pretrained: bool, paths: tuple[Path, ...], device: str
 ) -> list[Tensor]:
     """Each block's output, averaged over space. `written` tells a run from its replacement."""
-    contents = read_model(folder)
-    backbone = _pretrained(folder, contents) if pretrained else contents.net.backbone
+    bundle = read_model(folder)
+    backbone = _pretrained(folder, bundle) if pretrained else bundle.net.backbone
     blocks = [block for stage in backbone.stages() for block in stage]
     if not blocks:
         raise FieldmarkError(f"The backbone of {folder} has no blocks to compare.")
@@ -108,21 +108,21 @@ def _layers(
     with ExitStack() as hooks:
         for block in blocks:
             hooks.enter_context(block.register_forward_hook(keep))
-        passes = _passes(backbone, backbone, contents, paths, device)
+        passes = _passes(backbone, backbone, bundle, paths, device)
         batches = [[seen[block].cpu() for block in blocks] for _ in passes]
     return [torch.cat(layer) for layer in zip(*batches, strict=True)]
 
 
 def _averaged(backbone: Backbone, output: Tensor) -> Tensor:
     if output.ndim == 4:
-        return output.mean((1, 2) if backbone._anatomy.layout == "NHWC" else (2, 3))
-    prefix = min(backbone._anatomy.prefix_tokens, output.shape[1] - 1)
+        return output.mean((1, 2) if backbone.anatomy.layout == "NHWC" else (2, 3))
+    prefix = min(backbone.anatomy.prefix_tokens, output.shape[1] - 1)
     # Tuning acts most on the class token, which an average of the patches would miss.
     return torch.cat([output[:, : min(prefix, 1)].flatten(1), output[:, prefix:].mean(1)], 1)
 
 
-def _pretrained(folder: Path, contents: Contents) -> Backbone:
-    name, spec = Run(folder).metrics["backbone"], contents.net.backbone.spec
+def _pretrained(folder: Path, bundle: ModelBundle) -> Backbone:
+    name, spec = Run(folder).metrics["backbone"], bundle.net.backbone.spec
     architecture = spec.architecture if is_file_name(name) else None
     with torch.random.fork_rng(devices=[]):
         backbone = load_backbone(name, architecture=architecture, size=spec.size)
@@ -133,25 +133,25 @@ def _photos(outputs: Outputs) -> tuple[Path, ...]:
     return tuple(outputs.root / path for path in outputs.paths)
 
 
-def _head_inputs(contents: Contents, paths: Sequence[Path], device: str) -> Tensor:
-    net = contents.net
-    passes = _passes(net, net.features, contents, paths, device)
+def _head_inputs(bundle: ModelBundle, paths: Sequence[Path], device: str) -> Tensor:
+    net = bundle.net
+    passes = _passes(net, net.features, bundle, paths, device)
     return torch.cat([torch.empty(0, net.head.in_features), *passes])
 
 
 def _passes(
     module: nn.Module,
     encode: Callable[[Tensor], Tensor],
-    contents: Contents,
+    bundle: ModelBundle,
     paths: Sequence[Path],
     device: str,
 ) -> Iterator[Tensor]:
     """`encode`, a part of `module`, on the evaluation views, batch by batch."""
-    inputs, place = contents.preprocessing, choose_device(device)
+    inputs, place = bundle.preprocessing, choose_device(device)
     module.to(place, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    views = ahead(lambda path: _view(inputs, path), paths)
+    views = prefetch(lambda path: _view(inputs, path), paths)
     with progress.bar("Encoding photos", len(paths)) as advance:
-        for batch in chunks(views, inference_batch(place)):
+        for batch in batched(views, inference_batch_size(place)):
             with torch.no_grad():
                 encoded = encode(inputs.normalise(torch.from_numpy(np.stack(batch)).to(place)))
             advance(len(batch))

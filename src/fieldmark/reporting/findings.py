@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from fieldmark.data.names import counted
-from fieldmark.errors import some
+from fieldmark.data.names import pluralise
+from fieldmark.errors import truncate_list
 from fieldmark.reporting.saved_run import SPLIT_WORDS, SavedRun
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
@@ -122,24 +122,28 @@ def advise(run: SavedRun, scores: list[ClassScore]) -> list[tuple[str, str]]:
     usual = statistics.median_low(sizes.values())
     advice = []
     if strangers := [score.name for score in scores if score.name not in sizes]:
-        advice.append((some(strangers), ": no training photos, so the model cannot name it."))
+        advice.append(
+            (truncate_list(strangers), ": no training photos, so the model cannot name it.")
+        )
 
     weak = [score for score in scores if score.taken_for and score.trained][:_ADVISED_CLASSES]
     for score in weak:
         views = f", in views that set it apart from {score.taken_for}."
-        advice.append((score.name, f"{views} It has {counted(score.trained, 'training photo')}."))
+        advice.append((score.name, f"{views} It has {pluralise(score.trained, 'training photo')}."))
 
     named = {score.name for score in weak}
     scarce = [name for name, size in sizes.items() if size <= usual / 2 and name not in named]
     if scarce:
-        few = some(sorted(scarce, key=sizes.__getitem__))
+        few = truncate_list(sorted(scarce, key=sizes.__getitem__))
         advice.append((few, f": at most half of the usual {usual:,} training photos."))
 
     scored = {score.name for score in scores}
     if run.split is None:
         advice.append(("More of every class", ", so that some can be held out to score the model."))
     elif unscored := [name for name in sizes if name not in scored]:
-        advice.append((some(unscored), f": no {SPLIT_WORDS[run.split]} photos, so no score."))
+        advice.append(
+            (truncate_list(unscored), f": no {SPLIT_WORDS[run.split]} photos, so no score.")
+        )
     if run.split != "test" or not advice:
         advice.append(
             (

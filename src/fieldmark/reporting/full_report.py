@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from markupsafe import Markup
 
 from fieldmark import progress
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.models.devices import choose_device
+from fieldmark.progress import logger
 from fieldmark.reporting import insides, pages, side_by_side
 from fieldmark.reporting.figures import COLOURS, FORMATS, inline, save
 from fieldmark.reporting.findings import wilson_interval
@@ -25,7 +26,7 @@ from fieldmark.runs.folder import REPORT
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MOST_RUNS = len(COLOURS)
+MAX_RUNS = len(COLOURS)
 
 AnyPath = str | PathLike[str]
 
@@ -58,7 +59,7 @@ def report(
         drawn.append((name, lambda: figure))
         return inline(figure, name)
 
-    with progress.quietly(quiet):
+    with progress.quiet_logging(quiet):
         is_one = len(saved) == 1
         values = describe_run(saved[0], show) if is_one else _describe_runs(saved)
         sections = [each for each in _sections(saved, saved_only, device) if each.blocks]
@@ -78,9 +79,9 @@ def report(
 
 def _read_runs(paths: Iterable[AnyPath], split: str | None) -> list[SavedRun]:
     folders = list({folder.resolve(): folder for folder in map(run_folder, paths)}.values())
-    if not 1 <= len(folders) <= MOST_RUNS:
+    if not 1 <= len(folders) <= MAX_RUNS:
         raise FieldmarkError(
-            f"A report takes 1 to {MOST_RUNS} runs, not {len(folders)}. "
+            f"A report takes 1 to {MAX_RUNS} runs, not {len(folders)}. "
             "For more, use `fieldmark compare`."
         )
     if split not in (None, *SPLIT_WORDS):
@@ -90,7 +91,7 @@ def _read_runs(paths: Iterable[AnyPath], split: str | None) -> list[SavedRun]:
     shared = next((each for each in asked if all(each in run.splits for run in runs)), None)
     if shared is None and (split or len(runs) > 1):
         lacking = "; ".join(
-            f"{some(without)}: no {SPLIT_WORDS[each]} photos"
+            f"{truncate_list(without)}: no {SPLIT_WORDS[each]} photos"
             for each in asked
             if (without := [run.folder for run in runs if each not in run.splits])
         )
@@ -138,7 +139,7 @@ def _describe_runs(runs: Sequence[SavedRun]) -> dict[str, Any]:
 
 def _sections(runs: Sequence[SavedRun], saved_only: bool, device: str) -> Iterator[Section]:
     if len(runs) > 1:
-        progress.say("Comparing the runs' scores.")
+        logger.info("Comparing the runs' scores.")
         yield side_by_side.training(runs)
         yield side_by_side.classes(runs)
         yield side_by_side.wins(runs)
@@ -167,4 +168,4 @@ def _save_figures(
         stems.append(stem)
         repeat = f"_{stems.count(stem)}" * (stems.count(stem) > 1)
         save(draw(), folder / f"{stem}{repeat}.{kind}")
-    progress.say(f"Saved {len(drawn)} figures in {folder}.")
+    logger.info(f"Saved {len(drawn)} figures in {folder}.")

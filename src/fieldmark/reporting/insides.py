@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fieldmark import progress
 from fieldmark.errors import FieldmarkError, require
 from fieldmark.evaluation import geometry
 from fieldmark.evaluation.arrays import sample_rows
 from fieldmark.evaluation.retrieval import neighbours, retrieval
 from fieldmark.evaluation.tsne import tsne
+from fieldmark.progress import logger
 from fieldmark.reporting import charts, curves
 from fieldmark.reporting.features import layer_cka, pretrained_features, run_features, run_geometry
 from fieldmark.reporting.looking import evidence_section
@@ -31,16 +31,16 @@ KS = (1, 3, 5)
 def sections(runs: Sequence[SavedRun], device: str | None) -> Iterator[Section]:
     """With no `device`, no model is run."""
     if runs[0].split:
-        progress.say("Analysing features.")
+        logger.info("Analysing features.")
         spaces = [_Space(run, device) for run in runs]
         yield _embedding(spaces, device)
         yield _retrieval(spaces)
-    progress.say("Measuring prototypes.")
+    logger.info("Measuring prototypes.")
     yield _geometry(runs, device)
     if runs[0].split and device:
-        progress.say("Comparing layers.")
+        logger.info("Comparing layers.")
         yield _layers(runs, device)
-        progress.say("Mapping the evidence.")
+        logger.info("Mapping the evidence.")
         yield evidence_section(runs, device)
 
 

@@ -79,7 +79,7 @@ def _map(model: Model, photos: Outputs, row: int, method: str, guess: str) -> Ti
 
 
 def _stages(model: Model, photos: Outputs) -> list[Tile]:
-    count = len(model._contents.net.backbone.stages())
+    count = len(model.bundle.net.backbone.stages())
     if count < 2:
         return []
     photo, name = photos.photo(0), photos.names[0]

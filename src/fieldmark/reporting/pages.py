@@ -12,9 +12,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from PIL import Image
 
-from fieldmark.data.names import counted
+from fieldmark.data.names import pluralise
 from fieldmark.data.photos import UnreadablePhoto, decode
-from fieldmark.data.threads import ahead
+from fieldmark.data.threads import prefetch
 from fieldmark.errors import FieldmarkError
 from fieldmark.progress import duration
 from fieldmark.runs.files import unwritable, write_bytes
@@ -71,7 +71,7 @@ def thumbnail(path: Path, side: int = THUMBNAIL_SIDE) -> str | None:
 
 def thumbnails(paths: Iterable[Path], side: int = THUMBNAIL_SIDE) -> dict[Path, str | None]:
     distinct = list(dict.fromkeys(paths))
-    return dict(zip(distinct, ahead(partial(thumbnail, side=side), distinct), strict=True))
+    return dict(zip(distinct, prefetch(partial(thumbnail, side=side), distinct), strict=True))
 
 
 def percent(share: float | None, digits: int = 1) -> str:
@@ -96,7 +96,7 @@ def _environment() -> Environment:
         "percent": percent,
         "number": lambda value, spec=",": "n/a" if value is None else format(value, spec),
         "breakable": breakable,
-        "counted": counted,
+        "counted": pluralise,
         "duration": duration,
         "file_name": lambda path: PurePath(path).name,  # pages are shared; local paths are private
     }

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from PIL import Image
 
-from fieldmark import progress
 from fieldmark.data.photos import UnreadablePhoto, decode
 from fieldmark.errors import FieldmarkError
+from fieldmark.progress import logger
 from fieldmark.reporting import figures
 from fieldmark.reporting.pages import THUMBNAIL_SIDE
 
@@ -113,5 +113,5 @@ class Section:
         except FieldmarkError as error:
             note = Note(f"Left out: {subject}. {error}")
             if note not in self.blocks:
-                progress.say(note.text)
+                logger.info(note.text)
                 self.add(note)

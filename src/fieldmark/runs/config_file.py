@@ -10,13 +10,13 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.runs.files import check_format
 
 FORMAT = 1
-MOST_BYTES = 1_000_000
+MAX_BYTES = 1_000_000
 
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > MOST_BYTES:
-            raise FieldmarkError(f"{path} is over {MOST_BYTES:,} bytes, too large for a config.")
+        if path.stat().st_size > MAX_BYTES:
+            raise FieldmarkError(f"{path} is over {MAX_BYTES:,} bytes, too large for a config.")
         config = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise FieldmarkError(f"Cannot read the config {path}: {error.strerror}.") from None

@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.runs.checkpoints import CheckpointFiles
 from fieldmark.runs.files import check_format, unwritable, write_bytes, write_json
 
@@ -67,7 +67,7 @@ class RunFolder:
             if found:
                 raise FieldmarkError(
                     f"{self.path} is not a fieldmark run, and training would replace its "
-                    f"{some(found)}. Give --out another folder."
+                    f"{truncate_list(found)}. Give --out another folder."
                 )
             return False
         if self.overwrite:
@@ -79,8 +79,8 @@ class RunFolder:
             state = "a finished" if (self.path / METRICS).exists() else "an unfinished"
             raise FieldmarkError(
                 f"{self.path} holds {state} run that "
-                f"differs from this one: {some(differences, separator='; ')}. Give --out another "
-                "folder, or add --overwrite to replace it."
+                f"differs from this one: {truncate_list(differences, separator='; ')}. Give --out "
+                "another folder, or add --overwrite to replace it."
             )
         return is_finished
 

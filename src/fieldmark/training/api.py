@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any
 
 from fieldmark.algorithms.base import Method
-from fieldmark.engine.worker import launch
+from fieldmark.engine.runtime import launch
 from fieldmark.errors import FieldmarkError
 from fieldmark.runs.files import user_path
 from fieldmark.runs.folder import Run

@@ -10,16 +10,16 @@ from torch import nn
 from fieldmark.algorithms.base import Method, Task
 from fieldmark.data.cache import ArrayCache
 from fieldmark.data.dataset import Sample, Splits
-from fieldmark.data.store import PhotoStore
+from fieldmark.data.photo_cache import PhotoCache
 from fieldmark.data.views import Augmentation, Preprocessing
-from fieldmark.engine.feed import Feed
 from fieldmark.engine.inputs import Inputs, PixelInputs, PrefixInputs
-from fieldmark.engine.loop import Checkpoints, Loop, Outcome, seed_torch
-from fieldmark.engine.order import Order
-from fieldmark.engine.worker import Worker
+from fieldmark.engine.loader import Loader
+from fieldmark.engine.loop import Checkpoints, Loop, LoopState, seed_torch
+from fieldmark.engine.runtime import Runtime
+from fieldmark.engine.sampler import BatchSampler
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.backbone import Backbone
-from fieldmark.models.devices import place
+from fieldmark.models.devices import to_device
 from fieldmark.models.net import Net
 from fieldmark.parts.front_door import FrontDoor
 from fieldmark.training.backbone import preprocessing_for
@@ -32,7 +32,7 @@ from fieldmark.training.settings import Settings
 class Trained:
     net: Net  # whole, where the method may hold only its top blocks
     method: Method
-    outcome: Outcome
+    outcome: LoopState
     resolved: Resolved
     preprocessing: Preprocessing
 
@@ -47,7 +47,7 @@ class Assembly:
 
     def prepare(self) -> None:
         """Move the backbone to the device, and encode what can be cached."""
-        place(self.backbone, self.loop.worker.device)
+        to_device(self.backbone, self.loop.runtime.device)
         for name, feed in (("training", self.loop.train), ("validation", self.loop.val)):
             if isinstance(feed.inputs, PrefixInputs):
                 feed.inputs.fill(f"Encoding {name} photos")
@@ -71,18 +71,18 @@ class Workshop:
     photos: ArrayCache
     features: ArrayCache
     checkpoints: Checkpoints
-    worker: Worker
+    runtime: Runtime
     watchers: Sequence[Callable[[dict[str, Any]], None]] = ()
 
-    def store(self, settings: Settings) -> PhotoStore:
+    def store(self, settings: Settings) -> PhotoCache:
         assert settings.decode_side is not None
-        return PhotoStore(self.root, settings.decode_side, self.photos)
+        return PhotoCache(self.root, settings.decode_side, self.photos)
 
     def assemble(
         self, resolved: Resolved, backbone: Backbone, splits: Splits, head: nn.Linear | None = None
     ) -> Assembly:
         """Cheap: nothing is encoded, written or moved to the device before `fit`."""
-        settings, worker = resolved.settings, self.worker
+        settings, runtime = resolved.settings, self.runtime
         prefix, top = None, backbone
         if settings.blocks != "all":
             backbone.freeze(settings.blocks)
@@ -94,19 +94,19 @@ class Workshop:
         )
         index = {name: number for number, name in enumerate(splits.classes)}
 
-        def feed(samples: Sequence[Sample], views: int) -> Feed:
+        def feed(samples: Sequence[Sample], views: int) -> Loader:
             paths, store = [sample.path for sample in samples], self.store(settings)
             pixels = PixelInputs(
-                store, paths, preprocessing, augmentation, settings.seed, worker, views
+                store, paths, preprocessing, augmentation, settings.seed, runtime, views
             )
             inputs: Inputs = pixels
             if prefix is not None:
                 output = settings.blocks or f"{backbone.dim} pooled"
                 weights = (settings.backbone, output, resolved.method.pretrained)
                 inputs = PrefixInputs(pixels, prefix, self.features, weights)
-            return Feed(inputs, [index[sample.label] for sample in samples], worker)
+            return Loader(inputs, [index[sample.label] for sample in samples], runtime)
 
-        order = _order(settings, len(splits.train), worker.ranks)
+        order = _order(settings, len(splits.train), runtime.ranks)
         train, val = feed(splits.train, settings.fixed_views), feed(splits.val, 1)
         task = Task(
             classes=len(index),
@@ -123,7 +123,7 @@ class Workshop:
         method = resolved.method(net, resolved.options, task)
         _check_net(method.net, top, settings.method)
         loop = Loop(
-            worker=worker,
+            runtime=runtime,
             settings=settings,
             order=order,
             train=train,
@@ -158,7 +158,7 @@ def _check_net(net: Net, backbone: Backbone, method: str) -> None:
         )
 
 
-def _order(settings: Settings, photos: int, ranks: int) -> Order:
+def _order(settings: Settings, photos: int, ranks: int) -> BatchSampler:
     parts = ranks * settings.accumulate
     if settings.batch_size < 2 * parts:
         raise FieldmarkError(
@@ -166,7 +166,7 @@ def _order(settings: Settings, photos: int, ranks: int) -> Order:
             f"{settings.accumulate} pass(es) each, since a pass needs two photos. Raise "
             f"--batch-size to {2 * parts}, or lower --devices or --accumulate."
         )
-    return Order(
+    return BatchSampler(
         photos=photos,
         batch_size=settings.batch_size,
         seed=settings.seed,

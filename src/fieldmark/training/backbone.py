@@ -2,13 +2,13 @@
 
 from dataclasses import asdict, replace
 
-from fieldmark import progress
 from fieldmark.algorithms.base import Need
 from fieldmark.data.views import Preprocessing
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.loading import canonical_name, load_backbone
-from fieldmark.options import fill, names
+from fieldmark.options import field_names, parse_options
+from fieldmark.progress import logger
 from fieldmark.training.recipes import recipe_for
 from fieldmark.training.request import Request, Resolved
 from fieldmark.training.settings import Settings
@@ -34,7 +34,7 @@ def choose_backbone(request: Request) -> tuple[Backbone, Resolved]:
     _check_needs(first, backbone)
     inputs = backbone.inputs
     if asked.size not in (None, inputs.size):
-        progress.say(f"Note: size {asked.size} is rounded to {inputs.size}, for whole tokens.")
+        logger.warning(f"Note: size {asked.size} is rounded to {inputs.size}, for whole tokens.")
 
     # A file's architecture says nothing of how its weights were trained.
     name = backbone.spec.architecture
@@ -47,12 +47,12 @@ def choose_backbone(request: Request) -> tuple[Backbone, Resolved]:
         "interpolation": given.interpolation or inputs.interpolation,
         "decode_side": given.decode_side or round(1.5 * inputs.size),
     }
-    return backbone, replace(resolved, settings=fill(Settings, asdict(given) | settled))
+    return backbone, replace(resolved, settings=parse_options(Settings, asdict(given) | settled))
 
 
 def preprocessing_for(settings: Settings, backbone: Backbone) -> Preprocessing:
     values = asdict(backbone.inputs) | asdict(settings)
-    return fill(Preprocessing, {name: values[name] for name in names(Preprocessing)})
+    return parse_options(Preprocessing, {name: values[name] for name in field_names(Preprocessing)})
 
 
 def _check_needs(resolved: Resolved, backbone: Backbone) -> None:

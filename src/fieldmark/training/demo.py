@@ -9,6 +9,7 @@ import numpy as np
 from fieldmark import progress
 from fieldmark.errors import FieldmarkError
 from fieldmark.inference.model import load
+from fieldmark.progress import logger
 from fieldmark.runs.files import unwritable, user_path, write_bytes
 from fieldmark.runs.folder import Run
 from fieldmark.training.api import train
@@ -21,15 +22,15 @@ _STAMP = ".drawn-by-fieldmark"
 def demo(out: str | PathLike[str], *, quiet: bool = False, **settings: Any) -> Run:
     """Draw look-alike birds into out/pictures, train into out/run, and label some test pictures."""
     pictures = user_path(out) / "pictures"
-    with progress.quietly(quiet):
-        progress.say(f"Drawing {len(MARKS)} look-alike birds. These are drawings, not photos.")
+    with progress.quiet_logging(quiet):
+        logger.info(f"Drawing {len(MARKS)} look-alike birds. These are drawings, not photos.")
         _draw_all(pictures)
         if settings.get("method") is None:
             settings = {"budget": "1m", **settings}
         run = train(pictures, pictures.with_name("run"), **settings)
         unseen = [pictures / "test" / mark / "00.jpg" for mark in MARKS]
         for each in load(run, device=settings.get("device") or "auto").predict(unseen):
-            progress.say(f"{each.path}: {each.label} ({each.confidence:.0%})")
+            logger.info(f"{each.path}: {each.label} ({each.confidence:.0%})")
     return run
 
 

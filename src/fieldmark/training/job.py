@@ -16,10 +16,11 @@ from fieldmark.data.cache import ArrayCache
 from fieldmark.data.dataset import Splits
 from fieldmark.engine.logs import tensorboard
 from fieldmark.engine.loop import seed_torch
-from fieldmark.engine.worker import Hardware, Worker
+from fieldmark.engine.runtime import Runtime, RuntimeConfig
 from fieldmark.errors import require
 from fieldmark.models.names import is_file_name
-from fieldmark.options import names
+from fieldmark.options import field_names
+from fieldmark.progress import logger
 from fieldmark.runs.config_file import config_text
 from fieldmark.runs.folder import REPORT, RunFolder
 from fieldmark.training import photos
@@ -31,10 +32,10 @@ from fieldmark.training.results import Finished, finish, publish
 from fieldmark.training.settings import Records, Settings
 
 
-def run_job(request: Request, worker: Worker) -> None:
+def run_job(request: Request, runtime: Runtime) -> None:
     """Every refusal that can come before training comes before the run folder is touched."""
     started = time.perf_counter()
-    with progress.quietly(request.quiet), ExitStack() as stack:
+    with progress.quiet_logging(request.quiet), ExitStack() as stack:
         asked = request.resolve().settings
         if asked.tensorboard:
             require("research", "The setting tensorboard", "tensorboard")
@@ -42,14 +43,14 @@ def run_job(request: Request, worker: Worker) -> None:
         seed_torch(asked.seed)  # for a backbone that starts from random weights
         backbone, resolved = choose_backbone(request)
         settings = resolved.settings
-        identity = worker.on_main(lambda: _identity(resolved, root, splits))
+        identity = runtime.on_main(lambda: _identity(resolved, root, splits))
         folder = RunFolder(request.out, identity, request.overwrite)
-        if worker.on_main(folder.is_done):
-            progress.say(f"{request.out} already holds this run, finished.")
-            worker.on_main(lambda: _report(folder, settings))  # if it was stopped just before that
+        if runtime.on_main(folder.is_done):
+            logger.info(f"{request.out} already holds this run, finished.")
+            runtime.on_main(lambda: _report(folder, settings))  # if it was stopped just before that
             return
 
-        workshop = stack.enter_context(_workshop(request, resolved, root, folder, worker))
+        workshop = stack.enter_context(_workshop(request, resolved, root, folder, runtime))
         used, skipped = photos.readable(splits, workshop.store(settings), settings.skip_unreadable)
         fit: Callable[[], Finished]
         if resolved.method is Auto:
@@ -58,22 +59,22 @@ def run_job(request: Request, worker: Worker) -> None:
             del backbone  # each step loads its own
         else:
             assembly = workshop.assemble(resolved, backbone, used)
-            progress.say(_plan(settings, assembly, worker))
+            logger.info(_plan(settings, assembly, runtime))
             config = config_text(asdict(settings), asdict(resolved.options))
             fit = partial(_fit, assembly)
-        progress.say(_augmentation(settings, resolved.method is Auto))
+        logger.info(_augmentation(settings, resolved.method is Auto))
         record = photos.split_record(root, used, skipped)
-        worker.on_main(lambda: stack.enter_context(folder.claimed(config, record)))
+        runtime.on_main(lambda: stack.enter_context(folder.claimed(config, record)))
         try:
             finished = fit()
         except KeyboardInterrupt:
             usable = f" The best model so far is in {request.out}." * folder.has_model()
-            progress.say(f"Stopped.{usable} Run the same command again to go on.")
+            logger.info(f"Stopped.{usable} Run the same command again to go on.")
             raise
         training_seconds = time.perf_counter() - started
 
         def close() -> None:
-            scores = publish(folder, finished, root, used, worker.device)
+            scores = publish(folder, finished, root, used, runtime.device)
             metrics = {
                 "method": settings.method,
                 "backbone": finished.resolved.settings.backbone,
@@ -86,7 +87,7 @@ def run_job(request: Request, worker: Worker) -> None:
             folder.finish(metrics | scores)
             _report(folder, settings)
 
-        worker.on_main(close)
+        runtime.on_main(close)
 
 
 def _fit(assembly: Assembly) -> Finished:
@@ -102,12 +103,14 @@ def _report(folder: RunFolder, settings: Settings) -> None:
 
 @contextmanager
 def _workshop(
-    request: Request, resolved: Resolved, root: Path, folder: RunFolder, worker: Worker
+    request: Request, resolved: Resolved, root: Path, folder: RunFolder, runtime: Runtime
 ) -> Iterator[Workshop]:
     settings, method = resolved.settings, resolved.method
 
     def cache(share: float) -> closing[ArrayCache]:
-        return closing(ArrayCache(int(share * settings.cache_mb * 2**20), share / 2 / worker.ranks))
+        return closing(
+            ArrayCache(int(share * settings.cache_mb * 2**20), share / 2 / runtime.ranks)
+        )
 
     # Features are read at every step, and the photos behind them only at the start.
     has_features = method is Auto or (settings.fixed_views and not method.needs_pixels)
@@ -119,7 +122,7 @@ def _workshop(
             photos=decoded,
             features=features,
             checkpoints=folder.checkpoints,
-            worker=worker,
+            runtime=runtime,
             watchers=[watcher for watcher in (log, request.on_epoch) if watcher],
         )
 
@@ -127,7 +130,7 @@ def _workshop(
 def _identity(resolved: Resolved, root: Path, splits: Splits) -> dict[str, Any]:
     """What decides a run's result. Files count by their content, so they may move."""
     settings = resolved.settings
-    ignored = {"data", *names(Hardware), *names(Records)}
+    ignored = {"data", *field_names(RuntimeConfig), *field_names(Records)}
     identity = {key: value for key, value in asdict(settings).items() if key not in ignored}
     identity |= {f"options.{key}": value for key, value in asdict(resolved.options).items()}
     identity["digest of the photos or labels"] = photos.digest_of_photos(root, splits)
@@ -140,17 +143,17 @@ def _identity(resolved: Resolved, root: Path, splits: Splits) -> dict[str, Any]:
     return identity
 
 
-def _plan(settings: Settings, assembly: Assembly, worker: Worker) -> str:
+def _plan(settings: Settings, assembly: Assembly, runtime: Runtime) -> str:
     depth, epochs = assembly.backbone.depth, assembly.method.epochs
     tuned = "every layer"
     if settings.blocks != "all":
         top = f"the top {min(settings.blocks, depth)} of {depth} blocks"
         tuned = top if settings.blocks else "the head only"
     length = f", {epochs} epoch{'s' * (epochs > 1)}" if epochs else ""
-    hardware = f"{worker.ranks} x " * (worker.ranks > 1) + worker.device.type
+    hardware = f"{runtime.ranks} x " * (runtime.ranks > 1) + runtime.device.type
     return (
         f"Plan: {settings.method} on {settings.backbone} at {settings.size} px, tuning "
-        f"{tuned}{length}, on {hardware} in {'bf16' if worker.bf16 else 'fp32'}."
+        f"{tuned}{length}, on {hardware} in {'bf16' if runtime.bf16 else 'fp32'}."
     )
 
 

@@ -7,14 +7,14 @@ from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
-from fieldmark import progress
 from fieldmark.data.dataset import Sample, Splits
 from fieldmark.data.duplicates import join_duplicates
 from fieldmark.data.layouts import read_dataset
+from fieldmark.data.photo_cache import PhotoCache, report_unreadable
 from fieldmark.data.splits import make_splits
-from fieldmark.data.store import PhotoStore, report_unreadable
-from fieldmark.data.threads import ahead
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.data.threads import prefetch
+from fieldmark.errors import FieldmarkError, truncate_list
+from fieldmark.progress import logger
 from fieldmark.training.settings import Settings
 
 _UNEVEN = 5  # the largest class's photos over the smallest's
@@ -42,14 +42,14 @@ def read_splits(settings: Settings, out: Path) -> tuple[Path, Splits]:
         rate=settings.rate,
         val_fraction=settings.val_fraction,
     )
-    progress.say(
+    logger.info(
         f"Data: {dataset.layout}, {len(splits.classes):,} classes; {len(splits.train):,} training, "
         f"{len(splits.val):,} validation and {len(splits.test):,} test photos."
     )
     for note in (*dataset.notes, *splits.notes):
-        progress.say(f"Note: {note}")
+        logger.warning(f"Note: {note}")
     if settings.balance == "auto" and is_balanced(settings, splits):
-        progress.say(
+        logger.warning(
             "Note: the classes differ much in size, so each counts alike in training and in "
             "choosing. For the best plain top-1 instead, add --set balance=off."
         )
@@ -75,14 +75,14 @@ def digest_of_photos(root: Path, splits: Splits) -> str:
     """Changes with any photo, label or split, but not with the folder's place."""
     digest = hashlib.sha256()
     for samples in by_split(splits).values():
-        contents = ahead(digest_of_file, (root / sample.path for sample in samples), depth=8)
+        contents = prefetch(digest_of_file, (root / sample.path for sample in samples), depth=8)
         for sample, content in zip(samples, contents, strict=True):
             digest.update(ascii((astuple(sample), content)).encode())
         digest.update(b"\n")
     return digest.hexdigest()
 
 
-def readable(splits: Splits, store: PhotoStore, skip: bool) -> tuple[Splits, dict[str, str]]:
+def readable(splits: Splits, store: PhotoCache, skip: bool) -> tuple[Splits, dict[str, str]]:
     """The splits without the photos that cannot be decoded, if `skip` allows that; and those."""
     bad = store.unreadable([sample.path for sample in (*splits.train, *splits.val)], keep=True)
     bad |= store.unreadable([sample.path for sample in splits.test], keep=False)
@@ -93,8 +93,8 @@ def readable(splits: Splits, store: PhotoStore, skip: bool) -> tuple[Splits, dic
     }
     if emptied := sorted(set(splits.classes) - {sample.label for sample in kept["train"]}):
         raise FieldmarkError(
-            f"No readable training photo is left for {some(emptied)}. Replace or remove those "
-            "that cannot be read."
+            f"No readable training photo is left for {truncate_list(emptied)}. Replace or remove "
+            "those that cannot be read."
         )
     return replace(splits, **kept), bad
 

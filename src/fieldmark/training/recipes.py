@@ -1,7 +1,7 @@
 """Which recipe applies: a named one, or that of the weights."""
 
 from fieldmark.errors import FieldmarkError, suggest
-from fieldmark.options import plain_name
+from fieldmark.options import normalise_name
 from fieldmark.training.paper_recipes import NAMED
 from fieldmark.training.recipe import Recipe
 
@@ -13,7 +13,7 @@ _LARGE_WEIGHTS = Recipe({"lr": 1e-3, "head_lr": 1e-2})
 
 
 def named_recipe(name: str) -> Recipe:
-    key = plain_name(name)
+    key = normalise_name(name)
     if key not in NAMED:
         raise FieldmarkError(
             f"Unknown recipe '{name}'.{suggest(key, NAMED)} Recipes: {', '.join(NAMED)}."

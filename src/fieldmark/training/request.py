@@ -47,9 +47,9 @@ class Request:
 
         preset, preset_options = _divide(recipe.values(name), name, method)
         typed, typed_options = _divide(given, name, method)
-        method_options = options.fill(method.Options, preset_options | typed_options)
+        method_options = options.parse_options(method.Options, preset_options | typed_options)
         values = {**preset, **method.overrides(method_options), **typed, "method": name}
-        settings = options.fill(Settings, values)
+        settings = options.parse_options(Settings, values)
         if settings.data:
             settings = replace(settings, data=str(user_path(settings.data).absolute()))
         return Resolved(settings=settings, method=method, options=method_options)
@@ -93,7 +93,7 @@ def _outdated(stored: Mapping[str, Any], typed: Mapping[str, Any]) -> set[str]:
 def _plain(value: Any) -> str:
     """For comparing choices. A method of the user's own goes by its class's name."""
     name = value.__qualname__ if isinstance(value, type) else str(value).rpartition(":")[2]
-    return options.plain_name(name)
+    return options.normalise_name(name)
 
 
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -111,8 +111,8 @@ def _divide(
     values: Mapping[str, Any], name: str, method: type[Method]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Run settings and method options. A later value replaces an earlier one."""
-    setting_names = options.names(Settings)
-    option_names = {each.lower(): each for each in options.names(method.Options)}
+    setting_names = options.field_names(Settings)
+    option_names = {each.lower(): each for each in options.field_names(method.Options)}
     if clashes := option_names.keys() & setting_names:
         raise FieldmarkError(f"{name}'s option '{min(clashes)}' is also a run setting. Rename it.")
     settings, method_options = {}, {}

@@ -8,16 +8,16 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from fieldmark import progress
 from fieldmark.data.dataset import Splits
 from fieldmark.data.views import Preprocessing
 from fieldmark.evaluation.calibration import Calibration, calibrate
 from fieldmark.evaluation.metrics import calibration_error, score
-from fieldmark.evaluation.novelty import class_means, familiarity
+from fieldmark.evaluation.ood import class_means, ood_score
 from fieldmark.inference.model import Model
-from fieldmark.inference.model_file import Contents, read_model, write_model
-from fieldmark.inference.scoring import Outputs, labelled_outputs
+from fieldmark.inference.model_file import ModelBundle, read_model, write_model
+from fieldmark.inference.scoring import ModelOutputs, labelled_outputs
 from fieldmark.models.net import Net
+from fieldmark.progress import logger
 from fieldmark.runs.files import write_bytes
 from fieldmark.runs.folder import FORMAT, HISTORY, MODEL, OUTPUTS, RunFolder
 from fieldmark.training.assembly import Trained
@@ -29,7 +29,7 @@ class HeldOut(NamedTuple):
 
     logits: Tensor
     labels: Tensor
-    familiarity: Tensor
+    ood_score: Tensor
 
     def top1(self) -> float:
         return (self.logits.argmax(1) == self.labels).double().mean().item()
@@ -41,7 +41,7 @@ class Finished:
     resolved: Resolved
     preprocessing: Preprocessing
     prototypes: Tensor
-    val: Outputs | None
+    val: ModelOutputs | None
     held_out: HeldOut | None  # for calibration: the validation photos, and any further folds
     history: list[dict[str, Any]] = field(default_factory=list)
     kept_epoch: int = 0
@@ -53,8 +53,8 @@ def finish(trained: Trained) -> Finished:
     prototypes = class_means(task.train.encode(encode).cpu(), task.train.labels.cpu(), task.classes)
     val = held_out = None
     if (logits := trained.outcome.val_logits) is not None:
-        val = Outputs(logits, task.val.encode(encode).cpu(), task.val.labels.cpu())
-        held_out = HeldOut(logits, val.labels, familiarity(val.features, logits, prototypes))
+        val = ModelOutputs(logits, task.val.encode(encode).cpu(), task.val.labels.cpu())
+        held_out = HeldOut(logits, val.labels, ood_score(val.features, logits, prototypes))
     return Finished(
         net=trained.net,
         resolved=trained.resolved,
@@ -69,7 +69,7 @@ def finish(trained: Trained) -> Finished:
 
 def ship(folder: RunFolder, finished: Finished, splits: Splits) -> None:
     """Calibrate, and write the model file."""
-    contents = Contents(
+    bundle = ModelBundle(
         net=finished.net,
         classes=splits.classes,
         preprocessing=finished.preprocessing,
@@ -78,7 +78,7 @@ def ship(folder: RunFolder, finished: Finished, splits: Splits) -> None:
         method=finished.resolved.settings.method.rpartition(":")[2],
         prototypes=finished.prototypes,
     )
-    write_model(folder.path / MODEL, contents)
+    write_model(folder.path / MODEL, bundle)
 
 
 def publish(
@@ -89,10 +89,10 @@ def publish(
     folder.write(HISTORY, {"epochs": finished.history})
     saved = read_model(folder.path / MODEL)  # no run ends on a file that cannot be read
     for note in saved.calibration.notes():
-        progress.say(f"Note: {note}")
+        logger.warning(f"Note: {note}")
     outputs = {"val": finished.val} if finished.val else {}
     if splits.test:  # only now, when nothing is left to choose
-        progress.say(f"Scoring {len(splits.test):,} test photos.")
+        logger.info(f"Scoring {len(splits.test):,} test photos.")
         outputs["test"] = labelled_outputs(Model(saved, device), root, splits.test)
 
     scores: dict[str, Any] = {"val": None, "test": None}

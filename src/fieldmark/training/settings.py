@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fieldmark.engine.optimiser import Optimisation
-from fieldmark.engine.worker import Hardware
+from fieldmark.engine.optimiser import OptimConfig
+from fieldmark.engine.runtime import RuntimeConfig
 from fieldmark.options import option
 
 
@@ -74,7 +74,7 @@ class Records:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(Records, Hardware, Viewing, Optimisation, Choices):
+class Settings(Records, RuntimeConfig, Viewing, OptimConfig, Choices):
     def __post_init__(self) -> None:
         if not self.data:
             raise ValueError("Give DATA: class folders, a label table or a benchmark's folder.")

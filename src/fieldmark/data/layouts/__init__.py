@@ -7,8 +7,8 @@ from pathlib import Path
 from fieldmark.data.dataset import Dataset
 from fieldmark.data.layouts import aircraft, folders, lists, table, vegfru
 from fieldmark.data.layouts.catalogue import BENCHMARKS
-from fieldmark.data.names import natural
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.data.names import natural_key
+from fieldmark.errors import FieldmarkError, truncate_list
 
 
 def read_dataset(
@@ -44,7 +44,9 @@ def _read(path: Path, image_column: str | None, label_column: str | None) -> Dat
     found = [(each, root) for each in BENCHMARKS.values() if (root := each.find(path))]
     if len(found) > 1:
         places = [f"{each.title} in {root}" for each, root in found]
-        raise FieldmarkError(f"{path} holds several benchmarks: {some(places)}. Give one of them.")
+        raise FieldmarkError(
+            f"{path} holds several benchmarks: {truncate_list(places)}. Give one of them."
+        )
     if found:
         benchmark, root = found[0]
         return benchmark.read(root)
@@ -60,9 +62,9 @@ def _read_list(file: Path) -> Dataset | None:
 
 def _case_notes(dataset: Dataset) -> list[str]:
     spellings: dict[str, list[str]] = {}
-    for label in sorted({sample.label for sample in dataset.samples}, key=natural):
+    for label in sorted({sample.label for sample in dataset.samples}, key=natural_key):
         spellings.setdefault(label.casefold(), []).append(f"'{label}'")
     twins = [" / ".join(labels) for labels in spellings.values() if len(labels) > 1]
     if not twins:
         return []
-    return [f"Labels that differ only in letter case are separate classes: {some(twins)}."]
+    return [f"Labels that differ only in letter case are separate classes: {truncate_list(twins)}."]

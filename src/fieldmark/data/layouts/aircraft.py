@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fieldmark.data.dataset import Dataset, Sample, Split
 from fieldmark.data.layouts.benchmark import Benchmark
-from fieldmark.data.names import tidy
+from fieldmark.data.names import normalise_label
 
 _TRAINING_LIST = re.compile(r"images_(variant|family|manufacturer)_(train|trainval)\.txt")
 _BANNER = "The photos are used whole, with the 20 px copyright banner at their foot."
@@ -25,7 +25,7 @@ def _read(root: Path, level: str = "variant", training: str = "train") -> Datase
     lists = {split: f"images_{level}_{part}.txt" for split, part in parts.items()}
     AIRCRAFT.need(root, *lists.values(), "images")
     listed = [
-        Sample(f"images/{key}.jpg", tidy(name), split)
+        Sample(f"images/{key}.jpg", normalise_label(name), split)
         for split, file in lists.items()
         for key, name in AIRCRAFT.pairs(root / file).items()
     ]

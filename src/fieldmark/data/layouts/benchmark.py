@@ -7,8 +7,8 @@ from pathlib import Path
 from fieldmark.data.dataset import Dataset, Sample
 from fieldmark.data.files import walk
 from fieldmark.data.layouts.sheets import read_text
-from fieldmark.data.names import counted
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.data.names import pluralise
+from fieldmark.errors import FieldmarkError, truncate_list
 
 PARTIAL = "This is part of"  # how the note on an incomplete copy begins
 
@@ -36,7 +36,8 @@ class Benchmark:
     def need(self, root: Path, *names: str) -> None:
         if absent := [name for name in names if not (root / name).exists()]:
             raise FieldmarkError(
-                f"{root} looks like {self.title} but lacks {some(absent, 8)}. {self.remedy}"
+                f"{root} looks like {self.title} but lacks {truncate_list(absent, 8)}. "
+                f"{self.remedy}"
             )
 
     def pairs(self, file: Path) -> dict[str, str]:
@@ -74,7 +75,7 @@ class Benchmark:
             raise FieldmarkError(f"{root} holds none of the listed photos{such_as}. {self.remedy}")
         emptied = {sample.label for sample in listed} - {sample.label for sample in samples}
         left_out = [
-            f"Left out {counted(len(items), noun)} {why}: {some(sorted(items), 3)}."
+            f"Left out {pluralise(len(items), noun)} {why}: {truncate_list(sorted(items), 3)}."
             for items, noun, why in (
                 (paths - on_disk, "photo", "listed but absent"),
                 (on_disk - paths, "photo", "in no list"),

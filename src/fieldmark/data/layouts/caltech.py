@@ -6,7 +6,7 @@ from pathlib import Path
 from fieldmark.data.dataset import Dataset, Sample, Split
 from fieldmark.data.files import listing, walk
 from fieldmark.data.layouts.benchmark import Benchmark
-from fieldmark.data.names import tidy
+from fieldmark.data.names import normalise_label
 from fieldmark.errors import FieldmarkError
 
 _FOLDER = "101_ObjectCategories"
@@ -27,7 +27,7 @@ def _read(root: Path) -> Dataset:
     splits[: half + quarter] = ["val"] * (half + quarter)
     splits[:half] = ["train"] * half
     samples = tuple(
-        Sample(path, tidy(folder), split)
+        Sample(path, normalise_label(folder), split)
         for (_, _, path, folder), split in zip(sorted(order), splits, strict=True)
     )
     notes = ["Caltech101 has no official split: this is a fixed one of 50%, 25% and 25%."]

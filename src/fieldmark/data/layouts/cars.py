@@ -7,7 +7,7 @@ from typing import Any
 
 from fieldmark.data.dataset import Dataset, Sample, Split
 from fieldmark.data.layouts.benchmark import Benchmark
-from fieldmark.data.names import tidy
+from fieldmark.data.names import normalise_label
 from fieldmark.errors import FieldmarkError, require
 
 _NAMES = "devkit/cars_meta.mat"
@@ -25,7 +25,9 @@ def _read(root: Path) -> Dataset:
     CARS.need(root, _NAMES, _TRAIN, test, "cars_train")
     require("research", f"Reading {CARS.title}", "scipy")
     with _variable(root / _NAMES, "class_names") as values:
-        names = {number: tidy(name.item()) for number, name in enumerate(values, start=1)}
+        names = {
+            number: normalise_label(name.item()) for number, name in enumerate(values, start=1)
+        }
     lists: dict[Split, str] = {"train": _TRAIN, "test": test}
     listed: list[Sample] = []
     for split, file in lists.items():

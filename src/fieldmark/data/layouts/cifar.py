@@ -19,7 +19,7 @@ from PIL import Image
 from fieldmark import progress
 from fieldmark.data.dataset import Dataset, Sample, Split
 from fieldmark.data.layouts.benchmark import Benchmark
-from fieldmark.data.names import counted, tidy
+from fieldmark.data.names import normalise_label, pluralise
 from fieldmark.errors import FieldmarkError
 
 _SOURCE = "cs.toronto.edu/~kriz/cifar.html"
@@ -65,7 +65,9 @@ def _read(
 ) -> Dataset:
     benchmark.need(root, *batches, meta)
     with _opened(benchmark, root / meta) as content:
-        names = dict(enumerate(tidy(name.decode()) for name in content[level + b"label_names"]))
+        names = dict(
+            enumerate(normalise_label(name.decode()) for name in content[level + b"label_names"])
+        )
     samples: list[Sample] = []
     pictures: dict[str, NDArray[np.uint8]] = {}
     digest = hashlib.sha256()
@@ -124,7 +126,7 @@ def _unpack(pixels: NDArray[np.uint8], folder: Path) -> None:
         return
     partial = folder / f".{uuid4().hex}.partial"
     try:
-        with progress.bar(f"Unpacking {counted(len(absent), 'picture')}", len(absent)) as advance:
+        with progress.bar(f"Unpacking {pluralise(len(absent), 'picture')}", len(absent)) as advance:
             for number in absent:
                 Image.fromarray(pixels[number]).save(partial, "PNG", compress_level=1)
                 partial.replace(folder / _name(number))

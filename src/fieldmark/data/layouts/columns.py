@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fieldmark.data.layouts.sheets import Row
-from fieldmark.data.names import tidy
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.data.names import normalise_label
+from fieldmark.errors import FieldmarkError, truncate_list
 
 # For each role, tiers of names: a name in an earlier tier wins, two in one tier are ambiguous.
 _NAMES = {
@@ -49,7 +49,7 @@ class Columns:
         ]
         unused = [name for i, name in enumerate(self.header) if name and i not in roles.values()]
         notes = [f"Read column {', '.join(renamed)}."] if renamed else []
-        return notes + ([f"Columns not used: {some(unused, 8)}."] if unused else [])
+        return notes + ([f"Columns not used: {truncate_list(unused, 8)}."] if unused else [])
 
 
 def likeness(cells: list[str], chosen: dict[str, str | None]) -> tuple[int, int]:
@@ -79,8 +79,8 @@ def identify(file: Path, header: Row, chosen: dict[str, str | None]) -> Columns:
         elif role in chosen:
             raise FieldmarkError(
                 f"{file}, line {line}: no '{chosen[role] or role}' column among "
-                f"{some([repr(cell[:40]) for cell in cells if cell], 12)}. The table needs a "
-                f"header row. Head the {role} column '{role}'{setting}."
+                f"{truncate_list([repr(cell[:40]) for cell in cells if cell], 12)}. The table "
+                f"needs a header row. Head the {role} column '{role}'{setting}."
             )
     return Columns(cells, found["image"], found["label"], found.get("split"), found.get("group"))
 
@@ -96,4 +96,4 @@ def _candidates(cells: list[str], role: str, chosen: str | None) -> list[int]:
 
 
 def _key(name: str) -> str:
-    return "".join(filter(str.isalnum, tidy(name).casefold()))
+    return "".join(filter(str.isalnum, normalise_label(name).casefold()))

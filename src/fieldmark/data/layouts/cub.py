@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from fieldmark.data.dataset import Dataset, Sample, Split
 from fieldmark.data.layouts.benchmark import Benchmark
-from fieldmark.data.names import tidy
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.data.names import normalise_label
+from fieldmark.errors import FieldmarkError, truncate_list
 
 T = TypeVar("T")
 
@@ -34,11 +34,12 @@ def read_lists(benchmark: Benchmark, root: Path, label: Callable[[str, str], str
     def join(name: str, codes: Mapping[str, str], meanings: Mapping[str, T]) -> dict[str, T]:
         if unknown := [key for key in paths if codes.get(key) not in meanings]:
             raise FieldmarkError(
-                f"{root / name} has no valid entry for photo id {some(unknown)}. {benchmark.remedy}"
+                f"{root / name} has no valid entry for photo id {truncate_list(unknown)}. "
+                f"{benchmark.remedy}"
             )
         return {key: meanings[codes[key]] for key in paths}
 
-    classes = {key: tidy(label(key, name)) for key, name in names.items()}
+    classes = {key: normalise_label(label(key, name)) for key, name in names.items()}
     labels = join("image_class_labels.txt", class_ids, classes)
     splits = join("train_test_split.txt", flags, _SPLITS)
     listed = [Sample(f"images/{path}", labels[key], splits[key]) for key, path in paths.items()]

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from fieldmark.data.dataset import Dataset, Sample, Split
 from fieldmark.data.files import Skipped, is_photo, listing, real, walk
-from fieldmark.data.names import counted, split_named, tidy
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.data.names import normalise_label, pluralise, split_named
+from fieldmark.errors import FieldmarkError, truncate_list
 
 
 @dataclass
@@ -22,7 +22,7 @@ class _LeftOut(Skipped):
             (self.links, "link", "to a folder that is read anyway"),
         ]
         return [
-            f"Left out {counted(len(paths), noun)} {why}: {_some_under(root, paths)}."
+            f"Left out {pluralise(len(paths), noun)} {why}: {_some_under(root, paths)}."
             for paths, noun, why in kinds
             if paths
         ]
@@ -68,8 +68,8 @@ def _class_folders(root: Path, left_out: _LeftOut) -> tuple[dict[Path, Split], l
     if _are_splits(named, others):
         if others:
             notes.append(
-                f"Left out {counted(len(others), 'folder')} beside the splits: "
-                f"{some([folder.name for folder in others])}."
+                f"Left out {pluralise(len(others), 'folder')} beside the splits: "
+                f"{truncate_list([folder.name for folder in others])}."
             )
         return {
             folder: split
@@ -82,8 +82,9 @@ def _class_folders(root: Path, left_out: _LeftOut) -> tuple[dict[Path, Split], l
         if split == "test" and len(filled) > 2:
             filled.remove(folder)
             notes.append(
-                f"Left out {folder.name}/ as {counted(len(list(walk(folder))), 'unlabelled photo')}"
-                ". If it is a class, move all the class folders into a folder called train."
+                f"Left out {folder.name}/ as "
+                f"{pluralise(len(list(walk(folder))), 'unlabelled photo')}. If it is a class, move "
+                "all the class folders into a folder called train."
             )
         else:
             notes.append(f"Read {folder.name}/ as a class, not as a split.")
@@ -107,8 +108,8 @@ def _are_splits(named: dict[Path, Split], others: list[Path]) -> bool:
         if repeats_a_class or (len(classes[folder]) > 1 and not inner[folder].loose):
             raise FieldmarkError(
                 f"{folder} could be a split or a class: it holds only folders, but stands beside "
-                f"{some([other.name for other in others])}. Put all the training classes in one "
-                "folder called train, and keep only val and test beside it."
+                f"{truncate_list([other.name for other in others])}. Put all the training classes "
+                "in one folder called train, and keep only val and test beside it."
             )
     return False
 
@@ -154,7 +155,7 @@ def _refuse_splits_inside(folder: Path, names: list[str]) -> None:
 
 
 def _label(folder: Path) -> str:
-    label = tidy(folder.name)
+    label = normalise_label(folder.name)
     if not label or any("\ud800" <= letter <= "\udfff" for letter in label):
         raise FieldmarkError(
             f"The name of the class folder {str(folder)!r} is blank or not UTF-8. Rename it."
@@ -164,4 +165,4 @@ def _label(folder: Path) -> str:
 
 def _some_under(root: Path, paths: list[str]) -> str:
     start = len(str(root / "x")) - 1
-    return some(sorted(path[start:] for path in paths), most=3)
+    return truncate_list(sorted(path[start:] for path in paths), 3)

@@ -6,7 +6,7 @@ from pathlib import Path
 from fieldmark.data.dataset import Dataset, Sample, Split
 from fieldmark.data.layouts.benchmark import Benchmark
 from fieldmark.data.layouts.records import records
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.errors import FieldmarkError, truncate_list
 
 _STEM = "ISIC2018_Task3_"
 _PARTS: dict[Split, str] = {"train": "Training", "val": "Validation", "test": "Test"}
@@ -58,7 +58,7 @@ def _lesions(root: Path, images: dict[str, str]) -> dict[str, str]:
     rows = records(file, (column, "lesion_id"), ISIC.remedy)
     lesions = {image: lesion for _, (image, lesion) in rows}
     if unknown := [image for image in images if image not in lesions]:
-        raise FieldmarkError(f"{file} names no lesion for {some(unknown)}. {ISIC.remedy}")
+        raise FieldmarkError(f"{file} names no lesion for {truncate_list(unknown)}. {ISIC.remedy}")
     return lesions
 
 

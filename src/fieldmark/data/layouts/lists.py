@@ -7,8 +7,8 @@ from pathlib import Path
 from fieldmark.data.dataset import Dataset, Sample, Split
 from fieldmark.data.files import is_photo
 from fieldmark.data.layouts.sheets import check_text
-from fieldmark.data.names import SPLIT_NAMES, counted, tidy
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.data.names import SPLIT_NAMES, normalise_label, pluralise
+from fieldmark.errors import FieldmarkError, truncate_list
 
 _USUAL = ("image_list/train_100.txt", "image_list/train.txt", "train.txt")
 _NAME = re.compile(rf"(.*[_-])?({'|'.join(SPLIT_NAMES)})([_-]\d+)?\.txt", re.IGNORECASE)
@@ -37,7 +37,7 @@ def entries(file: Path, remedy: str = _REMEDY) -> Iterator[tuple[int, str, str]]
             continue
         if len(fields) < 2 or not is_photo(fields[0]):
             raise FieldmarkError(f"{file}, line {number}: expected a photo and a label. {remedy}")
-        yield number, fields[0].replace("\\", "/").removeprefix("./"), tidy(fields[1])
+        yield number, fields[0].replace("\\", "/").removeprefix("./"), normalise_label(fields[1])
 
 
 def read(file: Path) -> Dataset:
@@ -61,9 +61,9 @@ def read(file: Path) -> Dataset:
     root = min(absent, key=lambda root: len(absent[root]))
     if absent[root]:
         raise FieldmarkError(
-            f"{root} lacks {counted(len(absent[root]), 'listed photo')}: {some(absent[root], 3)}. "
-            "Paths are relative to the list's folder or the one above it. Correct them, or delete "
-            "the lines."
+            f"{root} lacks {pluralise(len(absent[root]), 'listed photo')}: "
+            f"{truncate_list(absent[root], 3)}. Paths are relative to the list's folder or the one "
+            "above it. Correct them, or delete the lines."
         )
     note = f"Read {', '.join(f'{each.name} as {split}' for each, split in lists.items())}."
     return Dataset("list", root, tuple(sample for sample, _ in found.values()), (note,))

@@ -6,8 +6,8 @@ import re
 from collections.abc import Container, Iterator
 from pathlib import Path
 
-from fieldmark.data.files import MOST_DEPTH, is_photo, listing, real
-from fieldmark.data.names import tidy
+from fieldmark.data.files import MAX_DEPTH, is_photo, listing, real
+from fieldmark.data.names import normalise_label
 
 _TRIED = 100  # paths, to choose how all should change
 
@@ -91,7 +91,7 @@ class Locator:
         if os.path.isdir(self.root / folder):  # noqa: PTH112 - Path.is_dir raises on long names
             return folder
         typed_parent, name = posixpath.split(folder)
-        parent = self._spell(typed_parent) if name and folder.count("/") < MOST_DEPTH else None
+        parent = self._spell(typed_parent) if name and folder.count("/") < MAX_DEPTH else None
         if parent is None:
             return None
         matches = self._listed(parent).folders.get(_loose(name), [])
@@ -130,4 +130,4 @@ def _moves(root: Path, path: str) -> Iterator[tuple[str, str]]:
 
 
 def _loose(name: str) -> str:
-    return tidy(name).casefold()
+    return normalise_label(name).casefold()

@@ -13,10 +13,10 @@ from fieldmark.errors import FieldmarkError
 
 Row = tuple[int, list[str]]  # line number, cells
 
-MOST_BYTES = 500_000_000  # of a workbook, unpacked
-MOST_LINES = 3_000_000
-MOST_CHARACTERS = 100_000  # in a line
-MOST_CELLS = 20_000_000  # in a workbook, with the empty ones left of a filled one
+MAX_BYTES = 500_000_000  # of a workbook, unpacked
+MAX_LINES = 3_000_000
+MAX_CHARACTERS = 100_000  # in a line
+MAX_CELLS = 20_000_000  # in a workbook, with the empty ones left of a filled one
 
 
 class ErrorCell(str):
@@ -32,13 +32,13 @@ def read_text(file: Path, remedy: str) -> str:
 
 def check_text(file: Path) -> None:
     """Refuse a file that is too large or not UTF-8, without keeping any of it."""
-    _at_most(file, file.stat().st_size, MOST_BYTES, "bytes")
+    _at_most(file, file.stat().st_size, MAX_BYTES, "bytes")
     try:
         with file.open(encoding="utf-8-sig") as stream:
-            lines = iter(partial(stream.readline, MOST_CHARACTERS + 1), "")
+            lines = iter(partial(stream.readline, MAX_CHARACTERS + 1), "")
             for number, line in enumerate(lines, start=1):
-                _at_most(file, number, MOST_LINES, "lines")
-                _at_most(file, len(line), MOST_CHARACTERS, "characters in one line")
+                _at_most(file, number, MAX_LINES, "lines")
+                _at_most(file, len(line), MAX_CHARACTERS, "characters in one line")
     except UnicodeDecodeError as error:
         raise FieldmarkError(
             f"{file} is not UTF-8 text. Save it as 'CSV UTF-8' or as xlsx."
@@ -75,14 +75,14 @@ def workbook_rows(file: Path) -> tuple[dict[str, list[Row]], dict[str, list[Merg
     with file.open("rb") as stream:
         try:
             unpacked = sum(member.file_size for member in ZipFile(stream).infolist())
-            _at_most(file, unpacked, MOST_BYTES, "bytes when unpacked")
+            _at_most(file, unpacked, MAX_BYTES, "bytes when unpacked")
             for sheet in load_workbook(stream, read_only=True, data_only=True).worksheets:
                 if sheet.sheet_state == "visible":
                     sheet.reset_dimensions()  # some programs record a wrong size
                     rows = sheets[sheet.title] = []
                     for line, row in enumerate(sheet.iter_rows(), start=1):
                         cells += len(row) or 1
-                        _at_most(file, cells, MOST_CELLS, "cells")
+                        _at_most(file, cells, MAX_CELLS, "cells")
                         shown = ["" if cell is EMPTY_CELL else _shown(cell) for cell in row]
                         if any(shown):
                             rows.append((line, shown))
@@ -90,7 +90,7 @@ def workbook_rows(file: Path) -> tuple[dict[str, list[Row]], dict[str, list[Merg
                     with sheet._get_source() as source:
                         for merge in read_merges(source):
                             merged += 1
-                            _at_most(file, merged, MOST_LINES, "merged cells")
+                            _at_most(file, merged, MAX_LINES, "merged cells")
                             merges[sheet.title].append(merge)
         except (FieldmarkError, MemoryError):
             raise

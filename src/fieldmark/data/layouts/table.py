@@ -13,8 +13,8 @@ from fieldmark.data.layouts.columns import Columns, identify, likeness
 from fieldmark.data.layouts.locate import Locator, rebase
 from fieldmark.data.layouts.merges import Merge, fill_merged
 from fieldmark.data.layouts.sheets import ErrorCell, Row, check_text, text_rows, workbook_rows
-from fieldmark.data.names import counted, split_named, tidy
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.data.names import normalise_label, pluralise, split_named
+from fieldmark.errors import FieldmarkError, truncate_list
 
 _HEADER_WITHIN = 50  # rows
 
@@ -86,7 +86,7 @@ def read(file: Path, image_column: str | None, label_column: str | None) -> Data
     dataset = Dataset("table", file.parent, samples, (*notes, *columns.notes(), *more_notes))
     if faults:
         found = [
-            f"{fault.cause}: {some([where for where, _ in places])}. {fault.remedy}"
+            f"{fault.cause}: {truncate_list([where for where, _ in places])}. {fault.remedy}"
             for fault, places in faults.items()
         ]
         error = FaultyRows(f"{file}: " + "\n".join(found))
@@ -124,7 +124,7 @@ def _open(
     key, header = max(candidates, key=lambda candidate: likeness(candidate[1][1], chosen))
     rows = sheets[key] if sheets else text_rows(file, key)
     unread = [f"'{name}'" for name in sheets if name != key and sheets[name]]
-    notes = [f"Read the sheet '{key}', not {some(unread)}."] if unread else []
+    notes = [f"Read the sheet '{key}', not {truncate_list(unread)}."] if unread else []
     below = [merge for merge in merges.get(key, ()) if merge.top > header[0]]
     return header, (row for row in rows if row[0] > header[0]), below, notes
 
@@ -144,7 +144,7 @@ def _entries(rows: Iterable[Row], columns: Columns, faults: _Faults) -> Iterator
     wanted = (columns.image, columns.label, columns.split, columns.group)
     pick = itemgetter(*(-1 if i is None else i for i in wanted))  # the padding, for no column
     padding = [""] * width
-    tidied = cache(tidy)
+    tidied = cache(normalise_label)
     for line, cells in rows:
         image, label, split, group = pick(cells + padding)
         if any(cells[width:]):
@@ -190,11 +190,13 @@ def _samples(
                 _compare(first, sample, f"lines {line} and {entry.line}", faults)
 
     if repeats:
-        notes.append(f"Left out {counted(len(repeats), 'repeated row')}: {some(repeats)}.")
+        notes.append(
+            f"Left out {pluralise(len(repeats), 'repeated row')}: {truncate_list(repeats)}."
+        )
     if unlisted := locator.unlisted(kept):
         notes.append(
-            f"Left out {counted(len(unlisted), 'photo')} that the table does not list: "
-            f"{some(unlisted, 3)}."
+            f"Left out {pluralise(len(unlisted), 'photo')} that the table does not list: "
+            f"{truncate_list(unlisted, 3)}."
         )
     return tuple(sample for _, sample in kept.values()), notes
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fieldmark.data.dataset import Dataset, Sample, Split
 from fieldmark.data.layouts.benchmark import Benchmark
 from fieldmark.data.layouts.lists import entries
-from fieldmark.data.names import tidy
+from fieldmark.data.names import normalise_label
 
 
 class _Part(NamedTuple):
@@ -63,7 +63,7 @@ def _read_parts(root: Path, parts: list[_Part]) -> Dataset:
                 for _, path, number in entries(file, VEGFRU.remedy):
                     key = part.prefix[:3] + number  # the fruits' numbers start again at 0
                     rows.append((part.prefix + path, key, split))
-                    folders_of[key][tidy(PurePosixPath(path).parent.name)] += 1
+                    folders_of[key][normalise_label(PurePosixPath(path).parent.name)] += 1
 
     # The lists' numbers decide the classes. A folder only lends its name.
     names = {key: folders.most_common(1)[0][0] for key, folders in folders_of.items()}

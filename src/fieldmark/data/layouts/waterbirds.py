@@ -5,7 +5,7 @@ from pathlib import Path
 from fieldmark.data.dataset import Dataset, Sample, Split
 from fieldmark.data.layouts.benchmark import Benchmark
 from fieldmark.data.layouts.records import records
-from fieldmark.data.names import tidy
+from fieldmark.data.names import normalise_label
 from fieldmark.errors import FieldmarkError
 
 _HOME = "waterbird_complete95_forest2water2"
@@ -32,7 +32,7 @@ def _read(root: Path) -> Dataset:
                 f"{WATERBIRDS.remedy}"
             )
         folders.add(folder)
-        listed.append(Sample(path, tidy(folder), _SPLITS[code]))
+        listed.append(Sample(path, normalise_label(folder), _SPLITS[code]))
     return WATERBIRDS.gather(root, listed, folders, _BY_SPECIES)
 
 

@@ -8,7 +8,7 @@ from fieldmark.data.files import listing
 from fieldmark.data.layouts import read_dataset
 from fieldmark.data.layouts.benchmark import PARTIAL
 from fieldmark.data.layouts.catalogue import BENCHMARKS
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.experiments.reproduction.measures import SHIFTED, is_shifted
 from fieldmark.experiments.reproduction.plan import Plan, read_toml
 
@@ -68,8 +68,8 @@ def _check_alone(name: str, root: Path) -> None:
         each.title for key, each in BENCHMARKS.items() if key != name and each.find(root)
     ]:
         raise FieldmarkError(
-            f"The files of {BENCHMARKS[name].title} lie directly in {root}, beside {some(others)}. "
-            f"Move them into a subfolder, such as {root / name}."
+            f"The files of {BENCHMARKS[name].title} lie directly in {root}, beside "
+            f"{truncate_list(others)}. Move them into a subfolder, such as {root / name}."
         )
 
 
@@ -91,6 +91,6 @@ def _check_shift(trained: Dataset, shifted: Dataset) -> None:
         )
     if strangers := sorted(species - {sample.label for sample in trained.samples}):
         raise FieldmarkError(
-            f"{shifted.root} tests species that {trained.root} lacks: {some(strangers, 3)}. "
-            "Give both sets whole, or the same species of each."
+            f"{shifted.root} tests species that {trained.root} lacks: "
+            f"{truncate_list(strangers, 3)}. Give both sets whole, or the same species of each."
         )

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from fieldmark.data.layouts import read_dataset
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.evaluation.ranking import hits, negative_transfer, per_class_accuracy, win_ratio
 from fieldmark.evaluation.retrieval import retrieval
 from fieldmark.experiments.cells import Cell, Result
@@ -82,7 +82,7 @@ def _class_accuracy(run: Finished, classes: Sequence[str], k: int) -> float:
     pairs = zip(run.read(METRICS)["classes"], shares, strict=True)
     by_name = {name: share.item() for name, share in pairs if not share.isnan()}
     if absent := [name for name in classes if name not in by_name]:
-        raise FieldmarkError(f"There are no validation photos of {some(absent)}.")
+        raise FieldmarkError(f"There are no validation photos of {truncate_list(absent)}.")
     return sum(by_name[name] for name in classes) / len(classes)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fieldmark.data.names import counted
+from fieldmark.data.names import pluralise
 from fieldmark.errors import FieldmarkError
 from fieldmark.experiments.cells import Cell, Result
 from fieldmark.experiments.reproduction.measures import MEASURES, Finished
@@ -82,7 +82,7 @@ def table_of(report: Mapping[str, Any]) -> Table:
     shown = {(figure["row"], figure["column"]): _shown(figure) for figure in figures}
     body = [[row, *(shown.get((row, column), "") for column in columns)] for row in rows]
     seeds = report["seeds"]
-    key = f"Ours, from {counted(seeds, 'seed')}"
+    key = f"Ours, from {pluralise(seeds, 'seed')}"
     key += ", with half of the 95% interval." if seeds > 1 else " and so with no interval."
     key += " In brackets: as published." * any(figure["printed"] for figure in figures)
     key += " Shares are in percent." * any(MEASURES[f["measure"]].is_percent for f in figures)

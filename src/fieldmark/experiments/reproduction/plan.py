@@ -7,8 +7,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from fieldmark.data.names import natural
-from fieldmark.errors import FieldmarkError, some, suggest
+from fieldmark.data.names import natural_key
+from fieldmark.errors import FieldmarkError, suggest, truncate_list
 from fieldmark.runs.files import check_format
 
 FORMAT = 1
@@ -72,14 +72,14 @@ class Plan:
                 raise FieldmarkError(
                     f"--only {term}: no row or column of {self.name} that is left is called "
                     f"'{unknown[0]}'.{suggest(unknown[0], known)} Choose from "
-                    f"{some(sorted(known, key=natural), 30)}."
+                    f"{truncate_list(sorted(known, key=natural_key), 30)}."
                 )
             entries = tuple(entry for entry in entries if wanted & _words(entry))
         return replace(self, entries=entries)
 
 
 def plan_names() -> list[str]:
-    names = sorted((file.stem for file in FOLDER.glob("*-*.toml")), key=natural)
+    names = sorted((file.stem for file in FOLDER.glob("*-*.toml")), key=natural_key)
     return sorted(names, key=lambda name: (not name.startswith("protoreg"), "-figure-" in name))
 
 

@@ -6,11 +6,11 @@ from functools import cache
 from typing import Any
 
 from fieldmark.errors import FieldmarkError, suggest
-from fieldmark.experiments.cells import MOST_CELLS, MOST_TRIALS, Cell, amount_name, resolve
+from fieldmark.experiments.cells import MAX_CELLS, MAX_TRIALS, Cell, amount_name, resolve
 from fieldmark.experiments.reproduction.inputs import Inputs
 from fieldmark.experiments.reproduction.measures import SHIFTED
 from fieldmark.experiments.reproduction.plan import Plan, Training
-from fieldmark.options import names
+from fieldmark.options import field_names
 from fieldmark.training.request import Resolved
 from fieldmark.training.settings import Settings
 
@@ -34,11 +34,11 @@ class Trainings:
     def __post_init__(self) -> None:
         if not 0 < self.scale <= 1:
             raise FieldmarkError(f"--scale must be above 0 and at most 1, not {self.scale}.")
-        most = MOST_CELLS // max(1, len(self.plan.trainings))
+        most = MAX_CELLS // max(1, len(self.plan.trainings))
         if not 1 <= self.seeds <= most:
             raise FieldmarkError(f"--seeds must be from 1 to {most:,} here, not {self.seeds}.")
-        if not 0 <= self.trials <= MOST_TRIALS:
-            raise FieldmarkError(f"--trials must be from 0 to {MOST_TRIALS:,}, not {self.trials}.")
+        if not 0 <= self.trials <= MAX_TRIALS:
+            raise FieldmarkError(f"--trials must be from 0 to {MAX_TRIALS:,}, not {self.trials}.")
         methods = {training.method for training in self.plan.trainings}
         known = {key for method in methods for key in _accepted(method)}
         for key in self.overrides:
@@ -147,9 +147,9 @@ def _usual(method: str, recipe: str | None = None) -> Resolved:
 @cache
 def _accepted(method: str) -> frozenset[str]:
     """Run settings, and the method's options with or without its name before them."""
-    options = names(_usual(method).method.Options)
+    options = field_names(_usual(method).method.Options)
     prefixed = (f"{method.replace('-', '_')}.{option}" for option in options)
-    return frozenset((*names(Settings), *options, *prefixed))
+    return frozenset((*field_names(Settings), *options, *prefixed))
 
 
 def _bare(key: str) -> str:

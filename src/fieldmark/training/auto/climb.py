@@ -14,8 +14,9 @@ from fieldmark.data.dataset import Splits
 from fieldmark.engine.loop import seed_torch
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.backbone import Backbone
-from fieldmark.options import names
+from fieldmark.options import field_names
 from fieldmark.parts.balance import class_weights
+from fieldmark.progress import logger
 from fieldmark.runs.config_file import config_text
 from fieldmark.runs.folder import PLAN, RunFolder
 from fieldmark.training.assembly import Workshop
@@ -51,7 +52,7 @@ class Climb:
                 self.options, use_validation=False
             )  # or it would exceed the rate
         self.splits = splits
-        self.worker = workshop.worker
+        self.runtime = workshop.runtime
         self.folder = folder
         self.deadline = started + _AIM * self.options.seconds
         self.plan: Plan | None = None  # only while the clock has a say
@@ -73,14 +74,14 @@ class Climb:
 
     def run(self) -> Finished:
         if not self.options.steps:
-            self.options, self.plan = self.worker.on_main(self._plan)
+            self.options, self.plan = self.runtime.on_main(self._plan)
         self._record()
         kept: Step | None = None
         history: list[dict[str, Any]] = []
         number = 0
         while number < len(self.options.steps):  # the first step may change the others
             text, number, started = self.options.steps[number], number + 1, time.perf_counter()
-            progress.say(f"Step {number}: {text}")
+            logger.info(f"Step {number}: {text}")
             step = self._take(text, f"step-{number}")
             history += step.finished.history
             kept = self._better(kept, step, number)
@@ -89,7 +90,7 @@ class Climb:
         assert kept is not None
         finished = kept.finished
         if self.steps.can_continue(kept) and (epochs := self._final_epochs(finished)):
-            progress.say("Last step: tuning on, with the validation photos too.")
+            logger.info("Last step: tuning on, with the validation photos too.")
             finished, more = self.steps.continued(kept, epochs)
             history += more
         return replace(finished, history=history)
@@ -103,12 +104,14 @@ class Climb:
 
     def _load(self, request: Request) -> tuple[Backbone, Resolved]:
         seed_torch(self.settings.seed)
-        with progress.quietly():
+        with progress.quiet_logging():
             return choose_backbone(request)
 
     def _request(self, step: dict[str, Any]) -> Request:
         ours = {
-            prefix + name for name in names(AutoOptions) for prefix in ("", "options.", "auto.")
+            prefix + name
+            for name in field_names(AutoOptions)
+            for prefix in ("", "options.", "auto.")
         }
         given = {key: value for key, value in self.request.given.items() if key not in ours}
         given = {**Auto.overrides(self.options), **given, "method": "probe", **step}
@@ -119,7 +122,7 @@ class Climb:
 
     def _plan(self) -> tuple[AutoOptions, Plan | None]:
         if (self.folder.path / PLAN).exists():
-            progress.say("Resuming the earlier plan, without the clock.")
+            logger.info("Resuming the earlier plan, without the clock.")
             stored = self.folder.read(PLAN)
             steps, epochs = tuple(stored["steps"]), stored.get("final_epochs")
             return replace(self.options, steps=steps, final_epochs=epochs), None
@@ -131,13 +134,13 @@ class Climb:
         @cache
         def speed(name: str, size: int, blocks: int) -> Speed:
             batch = self.settings.batch_size // self.settings.accumulate
-            return measure(backbone(name, size), blocks, batch, self.worker)
+            return measure(backbone(name, size), blocks, batch, self.runtime)
 
         def speed_of(rung: Rung) -> Speed | None:
             try:
                 return speed(*rung.prefix)
             except FieldmarkError as error:  # weights that cannot be fetched, or a fixed size
-                progress.say(
+                logger.warning(
                     f"Note: the plan does without {rung.backbone} at {rung.size} px: {error}"
                 )
                 return None
@@ -157,7 +160,7 @@ class Climb:
             solve_seconds=solve_seconds(len(splits.train), first.dim, len(splits.classes)),
         )
         plan = make_plan(job, speed_of, self._left)
-        progress.say(plan.describe(self.options.budget, self._left()))
+        logger.info(plan.describe(self.options.budget, self._left()))
         return replace(self.options, steps=plan.steps()), plan
 
     def _left(self) -> float:
@@ -165,13 +168,13 @@ class Climb:
 
     def _revise(self, plan: Plan, probe: Step, seconds: float) -> None:
         held = probe.finished.held_out
-        self.plan = self.worker.on_main(lambda: plan.revised(seconds, self._left()))
+        self.plan = self.runtime.on_main(lambda: plan.revised(seconds, self._left()))
         steps = self.plan.steps()
         if len(self.options.steps) > 1 and held and held.top1() == 1:
-            progress.say("No held-out photo is wrong, so tuning has nothing to gain.")
+            logger.info("No held-out photo is wrong, so tuning has nothing to gain.")
             steps = steps[:1]
         elif len(steps) == 1 < len(self.options.steps):
-            progress.say("The probe took longer than planned, which leaves no time for tuning.")
+            logger.info("The probe took longer than planned, which leaves no time for tuning.")
         self._record(steps=steps)
 
     def _final_epochs(self, kept: Finished) -> int:
@@ -182,7 +185,7 @@ class Climb:
         if plan := self.plan:
             paces = [row["seconds"] for row in kept.history if "seconds" in row][-3:]
             pace = sum(paces) / len(paces)
-            epochs = self.worker.on_main(lambda: plan.final_epochs_within(self._left(), pace))
+            epochs = self.runtime.on_main(lambda: plan.final_epochs_within(self._left(), pace))
         self._record(final_epochs=epochs)
         return epochs
 
@@ -193,7 +196,7 @@ class Climb:
             self.folder.write(PLAN, {"steps": options.steps, "final_epochs": options.final_epochs})
             self.folder.write_config(self.config())
 
-        self.worker.on_main(write)
+        self.runtime.on_main(write)
 
     def _better(self, kept: Step | None, new: Step, number: int) -> Step:
         """The model on disk is always the best so far."""
@@ -202,7 +205,7 @@ class Climb:
         if held:
             score = f"top-1 {held.top1():.1%} on {len(held.labels):,} held-out photos, "
         if held and earlier:
-            is_better, gain = self.worker.on_main(lambda: compare(held, earlier, self.balanced))
+            is_better, gain = self.runtime.on_main(lambda: compare(held, earlier, self.balanced))
             score = f"{score.rstrip(', ')} ({100 * gain:+.1f} points on the same photos), "
 
         def save() -> None:
@@ -210,10 +213,8 @@ class Climb:
                 ship(self.folder, new.finished, self.splits)
 
         if is_better:
-            self.worker.on_main(save)
-        progress.say(
-            f"Step {number}: {score}{'saved' if is_better else 'no clear gain, not kept'}."
-        )
+            self.runtime.on_main(save)
+        logger.info(f"Step {number}: {score}{'saved' if is_better else 'no clear gain, not kept'}.")
         return kept if kept and not is_better else new
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from fieldmark.evaluation.novelty import class_means, familiarity
+from fieldmark.evaluation.ood import class_means, ood_score
 from fieldmark.parts.balance import class_weights, log_prior
 from fieldmark.parts.discriminant import Discriminant
 from fieldmark.parts.logistic import fit_logistic
@@ -85,7 +85,7 @@ class Solver:
             features = fold.held.features[:, : self.width]
             logits = linear(features, *self.solve(fold))
             means = class_means(*fold.train, fold.classes)[:, : self.width]
-            parts.append((logits, fold.held.labels, familiarity(features, logits, means)))
+            parts.append((logits, fold.held.labels, ood_score(features, logits, means)))
         return HeldOut(*map(torch.cat, zip(*parts, strict=True)))
 
 

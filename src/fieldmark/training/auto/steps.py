@@ -7,10 +7,10 @@ from typing import Any
 from fieldmark.algorithms.protoreg_lp import ProtoRegLP
 from fieldmark.data.dataset import Sample, Splits
 from fieldmark.data.views import Preprocessing
-from fieldmark.engine.feed import Feed
+from fieldmark.engine.loader import Loader
 from fieldmark.evaluation.calibration import calibrate
-from fieldmark.evaluation.novelty import class_means
-from fieldmark.inference.scoring import Outputs
+from fieldmark.evaluation.ood import class_means
+from fieldmark.inference.scoring import ModelOutputs
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.net import Net
 from fieldmark.training.assembly import Trained, Workshop
@@ -77,7 +77,7 @@ class Steps:
         solver, held = Solver(width=backbone.dim, balanced=self.balanced), None
         if self.splits.val:
             widths = sorted({backbone.dim, wide.dim})
-            solver, held = self.workshop.worker.on_main(
+            solver, held = self.workshop.runtime.on_main(
                 lambda: choose_for_frozen(folds, widths, self.balanced)
             )
         net = Net(backbone if solver.width == backbone.dim else wide, assembly.method.net.head)
@@ -99,7 +99,7 @@ class Steps:
         width = first.net.head.in_features
         solver, held = Solver(width=width, balanced=self.balanced, kind="learnt"), None
         if self.splits.val:
-            solver, held = self.workshop.worker.on_main(
+            solver, held = self.workshop.runtime.on_main(
                 lambda: choose_for_tuned(folds, self.balanced)
             )
         finished = self._finished(
@@ -159,7 +159,7 @@ class Steps:
         val, photos = None, own.train
         if held is not None and own.held is not None:
             features, labels = own.held
-            val = Outputs(held.logits[: len(labels)], features[:, : solver.width], labels)
+            val = ModelOutputs(held.logits[: len(labels)], features[:, : solver.width], labels)
             if self.use_validation:
                 photos = own.joined()
         head = solver.head(Fold(photos, None, self.classes, own.learnt))
@@ -173,5 +173,5 @@ class Steps:
         )
 
 
-def _encoded(feed: Feed, net: Net) -> Labelled:
+def _encoded(feed: Loader, net: Net) -> Labelled:
     return Labelled(feed.encode(net.eval().features).cpu(), feed.labels.cpu())

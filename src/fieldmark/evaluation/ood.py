@@ -15,7 +15,7 @@ def class_means(features: Tensor, labels: Tensor, classes: int) -> Tensor:
     return sums / labels.bincount(minlength=classes).clamp_min(1)[:, None]
 
 
-def familiarity(features: Tensor, logits: Tensor, prototypes: Tensor) -> Tensor:
+def ood_score(features: Tensor, logits: Tensor, prototypes: Tensor) -> Tensor:
     """(N,), low for a photo of none of the classes. No photo may be part of the prototypes."""
     cosines = normalize(features.float()) @ normalize(prototypes).T
     return cosines.amax(1) * logits.float().softmax(1).amax(1) ** _CONFIDENCE_POWER

@@ -8,31 +8,31 @@ from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fieldmark.algorithms.base import Batch, Method
-from fieldmark.engine.optimiser import Optimisation, build_optimiser
-from fieldmark.engine.worker import Worker
+from fieldmark.engine.optimiser import OptimConfig, build_optimiser
+from fieldmark.engine.runtime import Runtime
 from fieldmark.errors import FieldmarkError
-from fieldmark.parts.ranks import total
+from fieldmark.parts.ranks import all_reduce_sum
 
 
-class Stepper:
-    def __init__(self, method: Method, settings: Optimisation, worker: Worker) -> None:
+class TrainStep:
+    def __init__(self, method: Method, settings: OptimConfig, runtime: Runtime) -> None:
         self.method = method
-        self.worker = worker
+        self.runtime = runtime
         self.optimiser = build_optimiser(method, settings)
         steps = method.epochs * method.task.steps_per_epoch
         # The other methods may hook layers as they go, which compiled code would not notice.
-        if steps and not method.needs_pixels and worker.compiles(steps * settings.batch_size):
+        if steps and not method.needs_pixels and runtime.compiles(steps * settings.batch_size):
             method.net.backbone.compile()
-        self.module = worker.fabric.setup_module(method, move_to_device=False)
+        self.module = runtime.fabric.setup_module(method, move_to_device=False)
 
     def step(self, batches: Sequence[Batch], rate_factor: float) -> dict[str, Tensor]:
         """Learn from this rank's shares of one batch; return each term's mean, on the device."""
-        fabric = self.worker.fabric
+        fabric = self.runtime.fabric
         means: dict[str, Tensor] = {}
         for batch in batches:
-            is_early = self.worker.ranks > 1 and batch is not batches[-1]
+            is_early = self.runtime.ranks > 1 and batch is not batches[-1]
             with fabric.no_backward_sync(self.module) if is_early else nullcontext():
-                with self.worker.autocast():
+                with self.runtime.autocast():
                     terms = self.module(batch)
                 fabric.backward(self._sum(terms) / len(batches))
             for name, term in terms.items():
@@ -42,7 +42,7 @@ class Stepper:
         self.optimiser.step()
         self.optimiser.zero_grad()
         with torch.no_grad():
-            if self.worker.ranks > 1:
+            if self.runtime.ranks > 1:
                 self._average_statistics()
             self.method.after_step()
         return means
@@ -65,5 +65,5 @@ class Stepper:
             if statistic is not None
         ]
         if statistics:
-            mean = total(torch.cat(statistics)) / self.worker.ranks
+            mean = all_reduce_sum(torch.cat(statistics)) / self.runtime.ranks
             torch._foreach_copy_(statistics, mean.split([len(each) for each in statistics]))

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-Draws = NDArray[np.int64]  # (B, 2): a photo's index, and the lap over the data that draws it
+Indices = NDArray[np.int64]  # (B, 2): a photo's index, and the lap over the data that draws it
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class BatchSampler:
     photos: int
     batch_size: int
     seed: int
@@ -24,7 +24,7 @@ class Order:
         # Batch norm needs two photos in every share.
         return max(1, min(math.ceil(self.photos / self.batch_size), self.photos // 2 // self.parts))
 
-    def epoch(self, epoch: int) -> list[list[Draws]]:
+    def epoch(self, epoch: int) -> list[list[Indices]]:
         """Each step's shares. A lap is cut evenly, so that no step rests on a photo or two."""
         length = self.fixed_steps * self.batch_size if self.fixed_steps else self.photos
         first_lap, start = divmod(epoch * length, self.photos)
@@ -35,6 +35,6 @@ class Order:
         dealt = np.resize(draws, (rounds, self.parts, 2))
         return [list(batch.swapaxes(0, 1)) for batch in np.array_split(dealt, self.steps)]
 
-    def _lap(self, lap: int) -> Draws:
+    def _lap(self, lap: int) -> Indices:
         indices = np.random.default_rng([self.seed, lap]).permutation(self.photos)
         return np.stack([indices, np.full_like(indices, lap)], axis=1)

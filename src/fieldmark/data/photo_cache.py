@@ -8,12 +8,13 @@ import numpy as np
 from fieldmark import progress
 from fieldmark.data.cache import ArrayCache
 from fieldmark.data.photos import UnreadablePhoto, decode
-from fieldmark.data.threads import ahead
+from fieldmark.data.threads import prefetch
 from fieldmark.data.views import Pixels
-from fieldmark.errors import FieldmarkError, some
+from fieldmark.errors import FieldmarkError, truncate_list
+from fieldmark.progress import logger
 
 
-class PhotoStore:
+class PhotoCache:
     def __init__(self, root: Path, short_side: int, cache: ArrayCache) -> None:
         self.root = root
         self.short_side = short_side
@@ -38,7 +39,7 @@ class PhotoStore:
 
         reasons = {}
         with progress.bar("Reading photos", len(paths)) as advance:
-            for path, reason in zip(paths, ahead(failure, paths, depth=4), strict=True):
+            for path, reason in zip(paths, prefetch(failure, paths, depth=4), strict=True):
                 if reason is not None:
                     reasons[path] = reason
                 advance(1)
@@ -50,10 +51,10 @@ def report_unreadable(problems: Sequence[str], skip: bool) -> None:
     if not problems:
         return
     count = f"{len(problems):,} photo{'s' * (len(problems) > 1)}"
-    listed = some(problems, 10, "\n  ")
+    listed = truncate_list(problems, 10, "\n  ")
     if not skip:
         raise FieldmarkError(
             f"Cannot read {count}:\n  {listed}\n"
             "Replace or remove them, or add --skip-unreadable to go on without them."
         )
-    progress.say(f"Skipping {count}:\n  {listed}")
+    logger.info(f"Skipping {count}:\n  {listed}")

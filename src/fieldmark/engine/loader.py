@@ -9,19 +9,19 @@ from torch import Tensor
 
 from fieldmark import progress
 from fieldmark.algorithms.base import Batch
-from fieldmark.data.threads import chunks
+from fieldmark.data.threads import batched
 from fieldmark.engine.inputs import Inputs, View
-from fieldmark.engine.order import Draws
-from fieldmark.engine.worker import Worker
-from fieldmark.models.devices import inference_batch
-from fieldmark.parts.ranks import gather
+from fieldmark.engine.runtime import Runtime
+from fieldmark.engine.sampler import Indices
+from fieldmark.models.devices import inference_batch_size
+from fieldmark.parts.ranks import all_gather
 
 
-class Feed:
-    def __init__(self, inputs: Inputs, labels: Sequence[int], worker: Worker) -> None:
+class Loader:
+    def __init__(self, inputs: Inputs, labels: Sequence[int], runtime: Runtime) -> None:
         self.inputs = inputs
-        self.labels = torch.tensor(labels, dtype=torch.long, device=worker.device)
-        self.worker = worker
+        self.labels = torch.tensor(labels, dtype=torch.long, device=runtime.device)
+        self.runtime = runtime
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -31,25 +31,27 @@ class Feed:
         if not len(self):
             return torch.empty(0, device=self.labels.device)
         # Every rank takes an equal share; the last is padded, and the padding cut off again.
-        share = math.ceil(len(self) / self.worker.ranks)
-        first = self.worker.rank * share
+        share = math.ceil(len(self) / self.runtime.ranks)
+        first = self.runtime.rank * share
         photos = [min(photo, len(self) - 1) for photo in range(first, first + share)]
         outputs = []
         with progress.bar("Encoding", share) as advance:
-            for batch in self.batches(inference_batch(self.worker.device), photos):
-                with self.worker.autocast():
+            for batch in self.batches(inference_batch_size(self.runtime.device), photos):
+                with self.runtime.autocast():
                     outputs.append(function(batch.images).float())
                 advance(len(batch.labels))
-        return gather(torch.cat(outputs))[: len(self)]
+        return all_gather(torch.cat(outputs))[: len(self)]
 
     def batches(self, size: int, indices: Sequence[int] | None = None) -> Iterator[Batch]:
         photos = range(len(self)) if indices is None else [int(index) for index in indices]
-        loaded = self.inputs.load(chunks(map(View, photos), size))
+        loaded = self.inputs.load(batched(map(View, photos), size))
         labels = self.labels if indices is None else self.labels[list(photos)]
         for images, batch_labels in zip(loaded, labels.split(size), strict=bool(photos)):
             yield Batch((images,), batch_labels)
 
-    def augmented(self, shares: Sequence[Draws], views: Sequence[float | None]) -> Iterator[Batch]:
+    def augmented(
+        self, shares: Sequence[Indices], views: Sequence[float | None]
+    ) -> Iterator[Batch]:
         """A training batch for each share, with a random view for each crop area in `views`."""
         requests = (
             [

@@ -32,7 +32,7 @@ _WORTH_COMPILING = 1_000_000  # photos: several minutes on a fast GPU, against o
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hardware:
+class RuntimeConfig:
     """Settings that may change when a run is resumed."""
 
     device: str = option("auto", "auto, cpu, mps, cuda or cuda:N")
@@ -52,8 +52,8 @@ class Hardware:
     cache_mb: int = option(1024, "memory for decoded photos and frozen features", at_least=0)
 
 
-class Worker:
-    def __init__(self, fabric: Fabric, hardware: Hardware) -> None:
+class Runtime:
+    def __init__(self, fabric: Fabric, hardware: RuntimeConfig) -> None:
         precision, where = hardware.precision, hardware.augment_on
         self.fabric = fabric
         self.device = fabric.device
@@ -93,7 +93,7 @@ class Worker:
         return outcome
 
 
-def launch(hardware: Hardware, job: Callable[[Worker], T]) -> T:
+def launch(hardware: RuntimeConfig, job: Callable[[Runtime], T]) -> T:
     """Run `job` on every rank. With several it must be picklable, and its result small."""
     try:
         return _fabric(hardware).launch(partial(_run, job=job, hardware=hardware))
@@ -104,15 +104,17 @@ def launch(hardware: Hardware, job: Callable[[Worker], T]) -> T:
         raise
 
 
-def _run(fabric: Fabric, job: Callable[[Worker], T], hardware: Hardware) -> T:
-    worker = Worker(fabric, hardware)
-    tuned = _tuned(worker.device, tf32=hardware.precision == "tf32")
+def _run(fabric: Fabric, job: Callable[[Runtime], T], hardware: RuntimeConfig) -> T:
+    runtime = Runtime(fabric, hardware)
+    tuned = _tuned(runtime.device, tf32=hardware.precision == "tf32")
     try:
-        with progress.quietly(worker.rank > 0), tuned, warnings.catch_warnings():
+        with progress.quiet_logging(runtime.rank > 0), tuned, warnings.catch_warnings():
             # Its replacement is newer than our oldest torch.
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
-            return job(worker)
+            return job(runtime)
     except FieldmarkError as error:
+        if runtime.ranks == 1:
+            raise
         raise FieldmarkError(str(error)) from error  # under the one name that `launch` looks for
     except RuntimeError as error:
         # Only CUDA has a class of its own for this.
@@ -142,7 +144,7 @@ def _tuned(device: torch.device, tf32: bool) -> Iterator[None]:
         torch.backends.cuda.matmul.fp32_precision = products
 
 
-def _fabric(hardware: Hardware) -> Fabric:
+def _fabric(hardware: RuntimeConfig) -> Fabric:
     device = choose_device(hardware.device)
     cluster, nodes, devices = _cluster(hardware.devices)
     if nodes * devices == 1:
