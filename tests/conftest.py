@@ -27,6 +27,20 @@ def pytest_runtest_setup(item):
         pytest.skip("no CUDA device")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_user_cache(tmp_path_factory):
+    os.environ["FIELDMARK_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("FIELDMARK_CACHE_MB", None)
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    """Each test starts with an empty feature store."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("FIELDMARK_CACHE", str(folder))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def public_data():
     folder = os.environ.get("FIELDMARK_DATA")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fieldmark.experiments.comparing import compare
     from fieldmark.experiments.reproducing import reproduce
     from fieldmark.experiments.tuning import tune
+    from fieldmark.features.store import cache
     from fieldmark.inference.adding import add
     from fieldmark.inference.exporting import export
     from fieldmark.inference.model import Model, load, predict
@@ -25,14 +26,16 @@ if TYPE_CHECKING:
     from fieldmark.parts.class_queue import ClassQueue
     from fieldmark.parts.patch_matcher import PatchMatcher
     from fieldmark.parts.prototypes import PrototypeBank, protoreg_loss
+    from fieldmark.progress import Callback
     from fieldmark.reporting.explaining import explain
     from fieldmark.reporting.full_report import report
-    from fieldmark.runs.folder import Run
+    from fieldmark.runs.run import Run
     from fieldmark.training.api import train
     from fieldmark.training.demo import demo
 
 __all__ = [
     "Batch",
+    "Callback",
     "ClassQueue",
     "Failure",
     "FieldmarkError",
@@ -45,6 +48,7 @@ __all__ = [
     "Run",
     "Task",
     "add",
+    "cache",
     "check",
     "compare",
     "demo",
@@ -84,7 +88,9 @@ _HOMES = {
     "parts.class_queue": ("ClassQueue",),
     "parts.patch_matcher": ("PatchMatcher",),
     "parts.prototypes": ("PrototypeBank", "protoreg_loss"),
-    "runs.folder": ("Run",),
+    "runs.run": ("Run",),
+    "features.store": ("cache",),
+    "progress": ("Callback",),
     "training.api": ("train",),
     "training.demo": ("demo",),
 }

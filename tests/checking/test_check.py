@@ -10,9 +10,10 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import fieldmark
-from fieldmark.checking.doubts import FOLDS, assign_folds, doubts
+from fieldmark.checking.label_issues import find_label_issues
 from fieldmark.cli.main import app
 from fieldmark.data.dataset import Sample
+from fieldmark.data.folds import FOLDS, stratified_group_folds
 from fieldmark.errors import FieldmarkError
 from tests.photo_sets import snapshot, write_set
 
@@ -134,22 +135,24 @@ def test_doubts_are_ranked_spare_rare_classes_and_ignore_test_labels():
     samples, features = clusters([60, 60, 3, 1])
     features[:2] = torch.eye(16)[1]
     features[1, 0] = -0.3  # even less like its own class
-    alone = doubts(samples, features)
+    alone = find_label_issues(samples, features)
     assert [each.paths for each in alone] == [("train1",), ("train0",)]
     tests = [Sample(f"test{number}", "0", "test") for number in range(30)]
-    both = doubts(samples + tests, torch.cat([features, torch.eye(16)[[1] * 30]]))
+    both = find_label_issues(samples + tests, torch.cat([features, torch.eye(16)[[1] * 30]]))
     assert [each for each in both if "train" in each.paths[0]] == alone
     assert len(both) == 32
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.sampled_from([None, None, "g", "h"]))))
 def test_folds_keep_groups_and_spread_classes(rows):
-    folds = assign_folds([Sample("", label, group=group) for label, group in rows])
+    samples = [Sample(str(n), label, group=group) for n, (label, group) in enumerate(rows)]
+    folds = stratified_group_folds(samples, FOLDS, seed=0)
     for name in "gh":
-        assert len({fold for fold, row in zip(folds, rows, strict=True) if row[1] == name}) <= 1
+        assert sum(any(each.group == name for each in fold) for fold in folds) <= 1
     for name in "ab":
-        spread = {fold for fold, row in zip(folds, rows, strict=True) if row[0] == name}
-        assert len(spread) >= min(FOLDS, rows.count((name, None)))
+        spread = sum(any(each.label == name for each in fold) for fold in folds)
+        if (alone := rows.count((name, None))) > 1:  # a class's only photo is never held out
+            assert spread >= min(FOLDS, alone)
 
 
 def test_the_command(data):

@@ -8,13 +8,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
+import fieldmark
 from fieldmark.data.dataset import Dataset, Sample
-from fieldmark.data.duplicates import Copies, grouped, join_duplicates
+from fieldmark.data.duplicates import DuplicateSet, grouped, join_duplicates
 from fieldmark.data.layouts import read_dataset
-from fieldmark.data.likeness import close_rows
+from fieldmark.data.near_duplicates import close_rows
 from fieldmark.data.splits import make_splits
 from fieldmark.errors import FieldmarkError
+from fieldmark.features.survey import survey
 from fieldmark.training.drawing import MARKS, draw_bird
+
+
+def with_duplicates_joined(dataset):
+    return join_duplicates(dataset, survey(dataset.root, [each.path for each in dataset.samples]))
 
 
 def scene(seed):
@@ -45,7 +51,7 @@ def test_copies_stay_on_one_side(save, tmp_path):
     save("train/a/small.webp", scene(0).resize((80, 60)), quality=60)
     save("train/b/square.png", scene(1).resize((100, 100)))
     (tmp_path / "train/b/cut.jpg").write_bytes(b"\xff\xd8")
-    dataset = join_duplicates(read_dataset(tmp_path))
+    dataset = with_duplicates_joined(read_dataset(tmp_path))
     expected = [
         ["train/a/0.jpg", "train/a/again.jpg", "train/a/small.webp"],
         ["train/b/1.jpg", "train/b/square.png"],
@@ -60,11 +66,11 @@ def test_copies_stay_on_one_side(save, tmp_path):
 
 def test_test_photos_change_only_the_notes(save, tmp_path):
     save("train/a/copy.jpg", scene(0), quality=70)
-    before = join_duplicates(read_dataset(tmp_path))
+    before = with_duplicates_joined(read_dataset(tmp_path))
     for quality in range(60, 70):  # enough to make them look-alikes, if they counted
         save(f"test/a/{quality}.jpg", scene(0), quality=quality)
     save("test/a/leak.jpg", scene(1).resize((120, 90)))
-    after = join_duplicates(read_dataset(tmp_path))
+    after = with_duplicates_joined(read_dataset(tmp_path))
     assert [sample for sample in after.samples if sample.split != "test"] == list(before.samples)
     leak, conflict = after.notes[-2:]
     assert "too high: test/a/leak.jpg = train/b/1.jpg" in leak
@@ -76,7 +82,7 @@ def test_a_burst_is_not_one_group(save, tmp_path, frames):
     for number in range(frames):
         save(f"train/c/{number}.jpg", scene(99), quality=50 + number)
     shutil.copy(tmp_path / "train/c/0.jpg", tmp_path / "train/c/again.jpg")
-    dataset = join_duplicates(read_dataset(tmp_path))
+    dataset = with_duplicates_joined(read_dataset(tmp_path))
     assert groups(dataset) == [["train/c/0.jpg", "train/c/again.jpg"]]
     assert f"{frames} photos look too much alike" in dataset.notes[0]
 
@@ -89,7 +95,7 @@ def test_look_alikes_are_not_copies(save, tmp_path):
         ground = Image.new("RGB", (200, 200), "white")
         ImageDraw.Draw(ground).rectangle((90 + 8 * number, 90, 102 + 8 * number, 102), "grey")
         save(f"train/b/part{number}.png", ground)
-    dataset = join_duplicates(read_dataset(tmp_path))
+    dataset = with_duplicates_joined(read_dataset(tmp_path))
     assert (groups(dataset), dataset.notes) == ([], ())
 
 
@@ -97,7 +103,7 @@ def test_look_alikes_are_not_copies(save, tmp_path):
 def test_groups_merge_exactly_where_copies_link_them(rows):
     samples = [Sample(f"{i}.jpg", "a", group=group) for i, (group, _) in enumerate(rows)]
     sets = [tuple(s for s, row in zip(samples, rows, strict=True) if row[1] == k) for k in range(3)]
-    result = grouped(samples, [Copies(members, exact=True) for members in sets if members])
+    result = grouped(samples, [DuplicateSet(members, exact=True) for members in sets if members])
     linked = np.eye(len(rows), dtype=bool)
     for i, j in np.ndindex(linked.shape):
         linked[i, j] |= any(a is not None and a == b for a, b in zip(rows[i], rows[j], strict=True))
@@ -146,7 +152,8 @@ def test_plain_drawings_keep_the_split_that_they_had(tmp_path, count, shade, sho
         Image.new("L", (8, 8), shade(label, number)).save(tmp_path / f"{label}/{number}.png")
     dataset = read_dataset(tmp_path)
     before, after = (
-        make_splits(each, seed=0, shots=shots) for each in (dataset, join_duplicates(dataset))
+        make_splits(each, seed=0, shots=shots)
+        for each in (dataset, with_duplicates_joined(dataset))
     )
     assert len(after.val) == 3
     assert (after.train, after.val) == (before.train, before.val)
@@ -156,7 +163,7 @@ def test_plain_drawings_keep_the_split_that_they_had(tmp_path, count, shade, sho
 def test_one_class_of_copies_among_others_is_not_divided(save, tmp_path):
     for number in range(4):
         save(f"train/c/{number}.png", scene(99))
-    splits = make_splits(join_duplicates(read_dataset(tmp_path)), seed=0)
+    splits = make_splits(with_duplicates_joined(read_dataset(tmp_path)), seed=0)
     assert {sample.label for sample in splits.val} == {"a", "b"}
     assert "No validation photos for 1 class (c)" in splits.notes[0]
 
@@ -170,7 +177,7 @@ def test_copies_never_empty_validation_or_divide_a_given_group(rows, shots):
     samples = tuple(Sample(f"{i}.jpg", row[0], group=row[1]) for i, row in enumerate(rows))
     sets = [tuple(s for s, row in zip(samples, rows, strict=True) if row[2] == k) for k in range(2)]
     plain = Dataset("table", Path("data"), samples)
-    joined = grouped(samples, [Copies(members, exact=True) for members in sets])
+    joined = grouped(samples, [DuplicateSet(members, exact=True) for members in sets])
     before = make_splits(plain, seed=0, shots=shots)
     after = make_splits(replace(plain, samples=joined, unjoined=samples), seed=0, shots=shots)
     assert after.val or not before.val
@@ -179,8 +186,10 @@ def test_copies_never_empty_validation_or_divide_a_given_group(rows, shots):
     assert {own[s.path] for s in after.train} & {own[s.path] for s in after.val} <= {None}
 
 
-def test_too_many_classes_are_refused_before_a_photo_is_opened(monkeypatch):
-    monkeypatch.delattr("fieldmark.data.duplicates.survey")
+def test_too_many_classes_are_refused_before_a_photo_is_opened(tmp_path, monkeypatch):
+    monkeypatch.delattr("fieldmark.training.photos.survey")
     samples = tuple(Sample(f"{i}.jpg", str(i)) for i in range(20_001))
+    dataset = Dataset("table", Path("data"), samples)
+    monkeypatch.setattr("fieldmark.training.photos.read_dataset", lambda *_, **__: dataset)
     with pytest.raises(FieldmarkError, match="20,001 classes"):
-        join_duplicates(Dataset("table", Path("data"), samples))
+        fieldmark.train("data", tmp_path, method="ce")

@@ -26,7 +26,7 @@ def test_a_batch_is_cut_as_pillow_cuts_each_photo(shapes, interpolation):
     photos = [rng.integers(60, 190, (*shape, 3), dtype=np.uint8) for shape in shapes]
     crops = [augmentation.crop(shape[::-1], viewing, rng) for shape in shapes]
     ours = resized_crop(pad_and_collate(photos, crops, pinned=False), 24, interpolation)
-    pillows = np.stack(list(map(viewing.cut, map(Image.fromarray, photos), crops)))
+    pillows = np.stack(list(map(viewing.resized_crop, map(Image.fromarray, photos), crops)))
     assert np.abs(ours.numpy().astype(int) - pillows).max() <= 1  # it rounds between the axes
 
 

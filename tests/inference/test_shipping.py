@@ -22,7 +22,7 @@ from fieldmark.cli.main import app
 from fieldmark.data.layouts import read_dataset
 from fieldmark.evaluation.calibration import Calibration, calibrate
 from fieldmark.evaluation.ood import class_means, ood_score
-from fieldmark.inference import model as model_module
+from fieldmark.features import encoder
 from fieldmark.inference import onnx_file
 from fieldmark.inference.model_file import read_model, write_model
 from fieldmark.inference.new_rows import fit_new_rows
@@ -119,7 +119,8 @@ def test_a_12_megapixel_jpeg_is_decoded_small(shipped, tmp_path, monkeypatch):
 
 
 def test_photos_are_decoded_while_the_model_runs(shipped, photos, monkeypatch):
-    model, decode = fieldmark.load(shipped, device="cpu"), model_module.decode
+    model, decode = fieldmark.load(shipped, device="cpu"), encoder.decode
+    monkeypatch.setenv("FIELDMARK_CACHE_MB", "0")
     red, blue = (photos / "test" / name / "0.png" for name in ("red", "blue"))
     running, decoded = threading.Event(), threading.Event()
 
@@ -132,8 +133,8 @@ def test_photos_are_decoded_while_the_model_runs(shipped, photos, monkeypatch):
         running.set()
         assert decoded.wait(20)
 
-    monkeypatch.setattr(model_module, "decode", decode_blue_during_a_pass)
-    model.bundle.net.head.register_forward_pre_hook(wait_for_blue)
+    monkeypatch.setattr(encoder, "decode", decode_blue_during_a_pass)
+    model.bundle.net.backbone.register_forward_pre_hook(wait_for_blue)
     assert model.predict([red] * 8 + [blue])[-1].label == "blue"
 
 

@@ -9,9 +9,9 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from torch.nn.functional import linear
 
 from fieldmark.data.dataset import Sample, Splits
+from fieldmark.data.folds import cross_validation_splits, first_folds
 from fieldmark.parts.discriminant import Discriminant
 from fieldmark.training.auto.climb import compare
-from fieldmark.training.auto.folds import enough, make_folds
 from fieldmark.training.auto.heads import Fold, Labelled, Solver, brier, choose_for_frozen
 from fieldmark.training.results import HeldOut
 
@@ -87,7 +87,7 @@ def test_a_later_step_must_gain_more_than_noise_on_the_same_photos():
 def test_folds_are_disjoint_keep_groups_whole_and_train_on_every_class(photos, seed):
     train = tuple(Sample(f"{n}.jpg", label, group=g) for n, (label, g) in enumerate(photos))
     splits = Splits(("a", "b", "c"), train, (Sample("v.jpg", train[0].label, "val"),), ())
-    folds = make_folds(splits, seed)
+    folds = cross_validation_splits(splits, seed)
     assert folds[0] is splits
     assert max(Counter(sample for fold in folds for sample in fold.val).values()) == 1
     for fold in folds:
@@ -98,6 +98,6 @@ def test_folds_are_disjoint_keep_groups_whole_and_train_on_every_class(photos, s
 
 def test_five_photos_a_class_give_five_even_folds():
     samples = [Sample(f"{c}/{n}.jpg", str(c)) for n in range(5) for c in range(30)]
-    folds = make_folds(Splits((), tuple(samples[30:]), tuple(samples[:30]), ()), 0)
+    folds = cross_validation_splits(Splits((), tuple(samples[30:]), tuple(samples[:30]), ()), 0)
     assert [len({sample.label for sample in fold.val}) for fold in folds] == [30] * 5
-    assert [len(enough(folds, photos)) for photos in (30, 100, 999)] == [1, 4, 5]
+    assert [len(first_folds(folds, photos)) for photos in (30, 100, 999)] == [1, 4, 5]

@@ -12,15 +12,15 @@ from fieldmark import progress
 from fieldmark.checking import findings
 from fieldmark.checking.findings import KINDS, Finding
 from fieldmark.data.dataset import Dataset, Sample
-from fieldmark.data.duplicates import find_copies, grouped
+from fieldmark.data.duplicates import find_duplicates, grouped
 from fieldmark.data.layouts import read_dataset
 from fieldmark.data.layouts.table import FaultyRows
-from fieldmark.data.likeness import survey
 from fieldmark.data.names import pluralise
 from fieldmark.data.splits import class_names
 from fieldmark.errors import FieldmarkError
+from fieldmark.features.survey import survey
 from fieldmark.progress import logger
-from fieldmark.runs.files import user_path
+from fieldmark.runs.files import check_outside, user_path
 
 DEFAULT_BACKBONE = "dinov2-small"
 
@@ -38,10 +38,26 @@ def check(
     label_column: str | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """DATA's layout, root, classes, counts, notes and findings. It changes nothing in DATA.
+    """Say what was read from `data` and what is wrong with it. Nothing in `data` is changed.
 
-    `doubts=False` skips the one slow part, which passes every photo through `backbone` to find
-    doubtful labels. `page` is an HTML file to write, with the findings as pictures.
+    Args:
+        data: Labelled photos, in any layout that `train` reads.
+        doubts: Look for label issues, which passes every new photo through `backbone`.
+        page: An HTML file to write, with the findings as pictures.
+        backbone: The model that checks the labels; by default dinov2-small.
+        architecture: The model that a weights file is for.
+        size: The backbone's input side, in pixels.
+        device: auto, cpu, mps, cuda or cuda:N.
+        image_column: A table's column of photos.
+        label_column: A table's column of labels.
+        quiet: Log nothing.
+
+    Returns:
+        `layout`, `root`, `classes`, `counts`, `notes`, `labels_checked` and `findings`, each of
+        which has a `kind`, `paths` and a `message`.
+
+    Example:
+        >>> [each["message"] for each in fieldmark.check("photos/")["findings"]]
     """
     with progress.quiet_logging(quiet):
         page_path = None if page is None else _page_path(user_path(page), user_path(data))
@@ -50,20 +66,22 @@ def check(
         logger.info(f"Checking {pluralise(len(dataset.samples), 'photo')} ({dataset.layout}).")
 
         seen = survey(dataset.root, [sample.path for sample in dataset.samples])
-        readable = [sample for sample in dataset.samples if sample.path in seen.prints]
-        copies, notes = find_copies(seen, readable)
+        readable = [sample for sample in dataset.samples if sample.path in seen.hashes]
+        copies, notes = find_duplicates(seen, readable)
         found += findings.of_files(dataset, seen)
         found += findings.of_classes(classes, readable)
-        found += (finding for each in copies for finding in findings.of_copies(each))
+        found += (finding for each in copies for finding in findings.of_duplicates(each))
         found += findings.of_groups(dataset.samples)
 
-        doubted = None
+        issues = None
         if len({sample.label for sample in readable}) < 2:
             notes.append("Training needs readable photos of at least two classes.")
         elif doubts:
             samples = grouped(readable, copies)  # or a copy would vouch for its twin
-            doubted = _doubted(dataset.root, samples, backbone, architecture, size, device, notes)
-        found += doubted or ()
+            issues = _label_issues(
+                dataset.root, samples, backbone, architecture, size, device, notes
+            )
+        found += issues or ()
         found.sort(key=lambda finding: list(KINDS).index(finding.kind))
 
         sizes = Counter(sample.split for sample in dataset.samples)
@@ -73,7 +91,7 @@ def check(
             "classes": list(classes),
             "counts": {split: sizes[split] for split in ("train", "val", "test")},
             "notes": [*dataset.notes, *notes],
-            "labels_checked": doubted is not None,
+            "labels_checked": issues is not None,
             "findings": [
                 {"kind": kind, "paths": [str(dataset.root / p) for p in paths], "message": message}
                 for kind, paths, message in found
@@ -90,11 +108,7 @@ def check(
 def _page_path(page: Path, data: Path) -> Path:
     if page.suffix.lower() not in (".html", ".htm"):
         raise FieldmarkError(f"The page {page} needs a name that ends in .html.")
-    if data.is_dir() and page.resolve().is_relative_to(data.resolve()):
-        raise FieldmarkError(
-            f"The page {page} lies inside the data folder {data}, which fieldmark never writes "
-            "to. Give --page a place outside it."
-        )
+    check_outside(page, data, "--page")
     return page
 
 
@@ -108,7 +122,7 @@ def _read(
         return replace(error.dataset, samples=samples), list(findings.of_rows(error))
 
 
-def _doubted(
+def _label_issues(
     root: Path,
     samples: Sequence[Sample],
     name: str | None,
@@ -118,7 +132,8 @@ def _doubted(
     notes: list[str],
 ) -> list[Finding] | None:
     """None, with a note, where the default weights cannot be had: the rest is still of use."""
-    from fieldmark.checking.doubts import doubts, encode  # torch takes seconds to import
+    # Here, since torch takes seconds to import.
+    from fieldmark.checking.label_issues import encode, find_label_issues
     from fieldmark.models.devices import choose_device
     from fieldmark.models.loading import load_backbone
 
@@ -131,4 +146,4 @@ def _doubted(
         notes.append(f"The labels were not checked. {error}")
         return None
     logger.info("Looking for doubtful labels; --no-doubts skips this slow part.")
-    return doubts(samples, encode(backbone, root, [sample.path for sample in samples], place))
+    return find_label_issues(samples, encode(backbone, [root / s.path for s in samples], place))

@@ -6,10 +6,10 @@ from statistics import median
 from typing import NamedTuple
 
 from fieldmark.data.dataset import Dataset, Sample
-from fieldmark.data.duplicates import Copies
+from fieldmark.data.duplicates import DuplicateSet
 from fieldmark.data.layouts.table import FaultyRows
-from fieldmark.data.likeness import Survey
 from fieldmark.data.names import natural_key, pluralise
+from fieldmark.data.near_duplicates import Survey
 from fieldmark.errors import truncate_list
 
 # Each kind's heading, in the order of the report.
@@ -83,7 +83,7 @@ def of_classes(classes: Sequence[str], readable: Sequence[Sample]) -> Iterator[F
             )
 
 
-def of_copies(copies: Copies) -> Iterator[Finding]:
+def of_duplicates(copies: DuplicateSet) -> Iterator[Finding]:
     """A leak, a conflict or both; failing those, a duplicate."""
     paths = _paths(copies.samples)
     kind = "Identical files" if copies.exact else "Versions of one picture"

@@ -12,7 +12,7 @@ from fieldmark.cli.common import AsJson, Device, Quiet, SkipUnreadable, describe
 from fieldmark.errors import FieldmarkError
 
 if TYPE_CHECKING:
-    from fieldmark.runs.folder import Run
+    from fieldmark.runs.run import Run
 
 Backbone = Annotated[
     str | None, Option(help="A timm name, dinov2-small (the default), -base, -large, or a file.")

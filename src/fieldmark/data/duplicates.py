@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from fieldmark.data.dataset import Dataset, Sample
-from fieldmark.data.likeness import Survey, near_pairs, survey
 from fieldmark.data.names import pluralise
-from fieldmark.data.splits import class_names
+from fieldmark.data.near_duplicates import Survey, near_pairs
 from fieldmark.errors import truncate_list
 
 MAX_VERSIONS = 8  # of one picture; more are frames of a burst, or parts on one rig
 
 
 @dataclass(frozen=True)
-class Copies:
+class DuplicateSet:
+    """Files that show one picture."""
+
     samples: tuple[Sample, ...]  # sorted by path
     exact: bool  # all the files have the same bytes
 
@@ -28,24 +29,21 @@ class Copies:
         return {sample.split for sample in self.samples}
 
 
-def join_duplicates(dataset: Dataset) -> Dataset:
+def join_duplicates(dataset: Dataset, survey: Survey) -> Dataset:
     """The data set with each picture's training and validation copies in one group, and notes.
 
     Photos that cannot be read are passed over. Test photos change nothing but the notes.
     """
-    # Too many classes are refused before the photos are opened.
-    class_names(dataset, (sample for sample in dataset.samples if sample.split == "train"))
-    seen = survey(dataset.root, [sample.path for sample in dataset.samples])
-    learnt = [sample for sample in dataset.samples if sample.split != "test"]
-    copies, notes = find_copies(seen, learnt)
+    not_test = [sample for sample in dataset.samples if sample.split != "test"]
+    copies, notes = find_duplicates(survey, not_test)
     samples = grouped(dataset.samples, copies)
     if copies:
         notes.append(
             f"{pluralise(len(copies), 'picture')} with copies, each counted as one group: "
             f"{_examples(copies)}."
         )
-    if len(learnt) < len(samples):
-        copies, _ = find_copies(seen, dataset.samples)
+    if len(not_test) < len(samples):
+        copies, _ = find_duplicates(survey, dataset.samples)
     if leaks := [each for each in copies if "test" in each.splits and len(each.splits) > 1]:
         notes.append(
             f"{pluralise(len(leaks), 'picture')} both in test and in training or validation, so "
@@ -60,27 +58,29 @@ def join_duplicates(dataset: Dataset) -> Dataset:
     return replace(dataset, samples=samples, notes=(*dataset.notes, *notes), unjoined=unjoined)
 
 
-def find_copies(seen: Survey, samples: Sequence[Sample]) -> tuple[list[Copies], list[str]]:
+def find_duplicates(
+    survey: Survey, samples: Sequence[Sample]
+) -> tuple[list[DuplicateSet], list[str]]:
     """The sets of copies, and a note if some photos are too alike to tell copies among them."""
-    by_digest: dict[bytes, list[Sample]] = {}
+    by_digest: dict[str, list[Sample]] = {}
     for sample in sorted(samples, key=attrgetter("path")):
-        if sample.path in seen.prints:
-            by_digest.setdefault(seen.prints[sample.path].digest, []).append(sample)
+        if sample.path in survey.hashes:
+            by_digest.setdefault(survey.digests[sample.path], []).append(sample)
     versions = {same[0].path: same for same in by_digest.values()}  # each with its exact copies
 
     sizes = Counter(sample.label for sample in samples)
     copies, look_alikes = [], []
-    for linked in _components(near_pairs(seen, list(versions))):
+    for linked in _components(near_pairs(survey, list(versions))):
         members = [sample for path in linked for sample in versions[path]]
         shares = Counter(sample.label for sample in members)
         is_most_of_a_class = any(n > max(2, sizes[label] / 2) for label, n in shares.items())
         if len(linked) > MAX_VERSIONS or (len(linked) > 2 and is_most_of_a_class):
             look_alikes += linked
         else:
-            copies.append(Copies(tuple(sorted(members, key=attrgetter("path"))), exact=False))
+            copies.append(DuplicateSet(tuple(sorted(members, key=attrgetter("path"))), exact=False))
             for path in linked:
                 del versions[path]
-    copies += [Copies(tuple(same), exact=True) for same in versions.values() if len(same) > 1]
+    copies += [DuplicateSet(tuple(same), exact=True) for same in versions.values() if len(same) > 1]
     copies.sort(key=lambda each: each.samples[0].path)
     if not look_alikes:
         return copies, []
@@ -91,7 +91,7 @@ def find_copies(seen: Survey, samples: Sequence[Sample]) -> tuple[list[Copies], 
     ]
 
 
-def grouped(samples: Sequence[Sample], copies: Iterable[Copies]) -> tuple[Sample, ...]:
+def grouped(samples: Sequence[Sample], copies: Iterable[DuplicateSet]) -> tuple[Sample, ...]:
     """The samples, with each set of copies and all the groups that it touches as one group."""
     given: dict[str, str] = {}
     links = []
@@ -127,7 +127,7 @@ def _components(links: Iterable[tuple[str, str]]) -> list[list[str]]:
     return sorted(components)
 
 
-def _examples(copies: Sequence[Copies]) -> str:
+def _examples(copies: Sequence[DuplicateSet]) -> str:
     return truncate_list(
         [truncate_list([s.path for s in each.samples], 3, " = ") for each in copies], 3, "; "
     )

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
@@ -13,7 +13,9 @@ R = TypeVar("R")
 THREADS = min(8, os.cpu_count() or 1)
 
 
-def prefetch(function: Callable[[T], R], items: Iterable[T], depth: int = 1) -> Iterator[R]:
+def prefetch(
+    function: Callable[[T], R], items: Iterable[T], depth: int = 1
+) -> Generator[R, None, None]:
     """`map` in order, with at most `depth` results a thread waiting."""
     pool = ThreadPoolExecutor(THREADS)
     waiting: deque[Future[R]] = deque()

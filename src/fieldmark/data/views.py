@@ -80,6 +80,11 @@ class Augmentation:
         return 0, 0, width, height
 
 
+def default_decode_side(size: int) -> int:
+    """Large enough that a random crop of about half the photo is not scaled up."""
+    return round(1.5 * size)
+
+
 @cache
 def _affine(
     mean: tuple[float, ...], std: tuple[float, ...], device: torch.device

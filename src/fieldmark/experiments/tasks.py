@@ -14,7 +14,8 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.experiments.search import Trial, pruner
 from fieldmark.inference.model import load
 from fieldmark.inference.scoring import evaluate
-from fieldmark.runs.folder import HISTORY, OUTPUTS, SPLIT, Run, RunFolder
+from fieldmark.runs.folder import HISTORY, OUTPUTS, SPLIT, RunFolder
+from fieldmark.runs.run import Run
 from fieldmark.training.api import train
 
 

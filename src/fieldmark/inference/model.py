@@ -14,35 +14,53 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fieldmark.data.files import find_photos
-from fieldmark.data.photos import UnreadablePhoto, decode
-from fieldmark.data.threads import batched, prefetch
-from fieldmark.data.views import Pixels
+from fieldmark.data.photos import decode
+from fieldmark.data.threads import batched
 from fieldmark.errors import FieldmarkError
 from fieldmark.evaluation.calibration import COVERAGE, UNKNOWN_RATE
+from fieldmark.features.encoder import Encoder, Source
 from fieldmark.inference.model_file import ModelBundle, read_model
 from fieldmark.inference.predictions import Failure, Guess, Prediction
 from fieldmark.models.devices import choose_device, inference_batch_size, to_device
 from fieldmark.runs.files import user_path
 
 Photo = str | PathLike[str] | Image.Image | NDArray[Any]
-Source = Path | Image.Image | NDArray[Any]
 
 
 class Output(NamedTuple):
+    """What a model makes of one photo."""
+
     logits: Tensor  # (C,)
     features: Tensor  # (D,), the head's input
 
 
+class _BadFolder(FieldmarkError):
+    """A folder that gives no photos. Its arguments are the message and the folder."""
+
+    def __str__(self) -> str:
+        return self.args[0]
+
+
 class Model:
-    """Made by `fieldmark.load`. It runs in fp32, whatever training used."""
+    """A trained classifier, made by `fieldmark.load`. It runs in fp32, whatever training used.
+
+    Its methods take a photo or an iterable of them. A photo is a file, a folder of files, a PIL
+    image or an array (H, W, 3). The features of files are kept in the feature store.
+
+    Example:
+        >>> model = fieldmark.load("runs/moths")
+        >>> model.predict(["new.jpg"])[0].label
+    """
 
     def __init__(self, bundle: ModelBundle, device: torch.device) -> None:
         self.bundle = bundle
         self.device = device
         to_device(bundle.net, device)
+        self.encoder = Encoder.for_net(bundle.net, bundle.preprocessing, device)
 
     @property
     def classes(self) -> list[str]:
+        """The class names, in the order of the model's outputs."""
         return list(self.bundle.classes)
 
     @property
@@ -51,7 +69,18 @@ class Model:
         return self.bundle.calibration.notes()
 
     def predict(self, photos: Photo | Iterable[Photo], *, top: int = 5) -> list[Prediction]:
-        """Label files, folders, PIL images or arrays. A photo that cannot be read is an error."""
+        """Label photos.
+
+        Args:
+            photos: Files, folders, PIL images or arrays.
+            top: How many classes each prediction's `top` lists.
+
+        Returns:
+            A prediction for each photo, in order. A folder's photos are sorted by path.
+
+        Raises:
+            FieldmarkError: If a photo cannot be read.
+        """
         predictions = []
         for result in self.stream(photos, top=top):
             if isinstance(result, Failure):
@@ -62,25 +91,43 @@ class Model:
     def stream(
         self, photos: Photo | Iterable[Photo], *, top: int = 5
     ) -> Iterator[Prediction | Failure]:
-        """As `predict`, in constant memory, with a Failure for a photo that cannot be read."""
+        """As `predict`, but in constant memory, and with a `Failure` for an unreadable photo."""
         if top < 1:
             raise FieldmarkError(f"top must be at least 1, not {top}.")
-        for path, result in stream_outputs(self, _sources(photos)):
+        for path, result in self.outputs(expand_photos(photos)):
+            name = None if path is None else str(path)
+            if isinstance(result, _BadFolder):
+                name = str(result.args[1])
             if isinstance(result, FieldmarkError):
-                yield Failure(path=path, error=str(result))
+                yield Failure(path=name, error=str(result))
             else:
-                yield self._prediction(path, result, top)
+                yield self._prediction(name, result, top)
 
     def embed(self, photos: Photo | Iterable[Photo]) -> NDArray[np.float32]:
-        """(N, D) rows of length 1, in `predict`'s order: a dot product is a cosine similarity."""
+        """Return the photos' features (N, D), in `predict`'s order.
+
+        Each row has length 1, so a dot product is a cosine similarity.
+        """
 
         def rows() -> Iterator[NDArray[np.float32]]:
-            for _, result in stream_outputs(self, _sources(photos)):
+            for _, result in self.encoder.stream(expand_photos(photos)):
                 if isinstance(result, FieldmarkError):
                     raise result
-                yield normalize(result.features, dim=0).numpy()
+                yield normalize(result, dim=0).numpy()
 
         return np.fromiter(rows(), np.dtype((np.float32, self.bundle.net.head.in_features)))
+
+    def outputs(
+        self, sources: Iterable[Source]
+    ) -> Iterator[tuple[Path | None, Output | FieldmarkError]]:
+        """Yield each source's path with its logits and features, or with its error."""
+        for batch in batched(self.encoder.stream(sources), inference_batch_size(self.device)):
+            logits: Iterator[Tensor] = iter(())
+            if features := [row for _, row in batch if isinstance(row, Tensor)]:
+                with torch.no_grad():
+                    logits = iter(self.bundle.net.head(torch.stack(features).to(self.device)).cpu())
+            for path, row in batch:
+                yield path, Output(next(logits), row) if isinstance(row, Tensor) else row
 
     def _prediction(self, path: str | None, output: Output, top: int) -> Prediction:
         logits, features = output
@@ -107,10 +154,19 @@ def load(
     coverage: float = COVERAGE,
     unknown_rate: float = UNKNOWN_RATE,
 ) -> Model:
-    """Open a run folder or its model.safetensors. Needs no network, and runs no code from it.
+    """Open a saved model. This needs no network, and runs no code from the file.
 
-    `coverage` is how often `candidates` should hold the true class, and `unknown_rate` how often
-    a photo that does belong to a class may be flagged as `unknown`.
+    Args:
+        model: A run folder or its model.safetensors.
+        device: auto, cpu, mps, cuda or cuda:N.
+        coverage: How often a prediction's `candidates` should hold the true class.
+        unknown_rate: How often a photo that does belong to a class may be flagged as `unknown`.
+
+    Returns:
+        The model, on that device.
+
+    Example:
+        >>> model = fieldmark.load("runs/moths", coverage=0.95)
     """
     bundle = read_model(user_path(model))
     calibration = bundle.calibration.at(coverage, unknown_rate)
@@ -120,46 +176,24 @@ def load(
 def predict(
     model: Model | str | PathLike[str], photos: Photo | Iterable[Photo], *, top: int = 5
 ) -> list[Prediction]:
-    """`load(model).predict(photos)`."""
+    """Load a model and label photos with it.
+
+    Args:
+        model: A loaded model, a run folder or its model.safetensors.
+        photos: Files, folders, PIL images or arrays.
+        top: How many classes each prediction's `top` lists.
+
+    Returns:
+        A prediction for each photo, in order.
+
+    Example:
+        >>> fieldmark.predict("runs/moths", "new.jpg")[0].label
+    """
     return (model if isinstance(model, Model) else load(model)).predict(photos, top=top)
 
 
-def stream_outputs(
-    model: Model, sources: Iterable[Source | tuple[Path, FieldmarkError]]
-) -> Iterator[tuple[str | None, Output | FieldmarkError]]:
-    """Each photo's path with its output or its error, in order. Decoding runs ahead."""
-    net, inputs = model.bundle.net, model.bundle.preprocessing
-
-    def read(source: Any) -> tuple[str | None, Pixels | FieldmarkError]:
-        if isinstance(source, tuple):
-            return str(source[0]), source[1]
-        path = str(source) if isinstance(source, Path) else None
-        try:
-            return path, inputs.view(decode(source, inputs.decode_side))
-        except UnreadablePhoto as error:
-            return path, error
-
-    size = inference_batch_size(model.device)
-    for batch in batched(prefetch(read, sources, depth=size), size):
-        views = [view for _, view in batch if isinstance(view, np.ndarray)]
-        rows: Iterator[Output] = iter(())
-        if views:
-            with torch.no_grad():
-                features = net.features(inputs.normalise(_stacked(views, model.device)))
-                rows = map(Output, net.head(features).cpu(), features.cpu())
-        for path, view in batch:
-            yield path, view if isinstance(view, FieldmarkError) else next(rows)
-
-
-def _stacked(views: list[Pixels], device: torch.device) -> Tensor:
-    shape = (len(views), *views[0].shape)
-    is_cuda = device.type == "cuda"
-    pixels = torch.empty(shape, dtype=torch.uint8, pin_memory=is_cuda)
-    np.stack(views, out=pixels.numpy())
-    return pixels.to(device, non_blocking=is_cuda)
-
-
-def _sources(photos: Any) -> Iterator[Source | tuple[Path, FieldmarkError]]:
+def expand_photos(photos: Any) -> Iterator[Source]:
+    """What a user gives as photos, one by one: a folder becomes its files, or an error."""
     is_stack = isinstance(photos, np.ndarray) and photos.ndim == 4
     is_one = not is_stack and (
         isinstance(photos, str | bytes | np.ndarray) or not isinstance(photos, Iterable)
@@ -169,7 +203,7 @@ def _sources(photos: Any) -> Iterator[Source | tuple[Path, FieldmarkError]]:
             try:
                 yield from find_photos([Path(photo)])
             except FieldmarkError as error:  # one empty folder does not stop the others
-                yield Path(photo), error
+                yield _BadFolder(str(error), Path(photo))
         elif isinstance(photo, Image.Image):
             # A lazily opened image may be closed, or given again, before a thread reads it.
             yield decode(photo)

@@ -14,11 +14,13 @@ from fieldmark.data.layouts import read_dataset
 from fieldmark.data.photo_cache import report_unreadable
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.evaluation.metrics import score
-from fieldmark.inference.model import Model, load, stream_outputs
+from fieldmark.inference.model import Model, load
 from fieldmark.progress import logger
 
 
 class ModelOutputs(NamedTuple):
+    """What a model makes of labelled photos."""
+
     logits: Tensor  # (N, C)
     features: Tensor  # (N, D), the head's input
     labels: Tensor  # (N,); classes that the model lacks are numbered from C, as they first appear
@@ -42,15 +44,16 @@ def evaluate(
         model = model if isinstance(model, Model) else load(model)
         samples = _held_out(dataset)
         names = {sample.label for sample in samples}
-        strangers = sorted(names - set(model.classes))
-        if len(strangers) == len(names):
+        unseen_classes = sorted(names - set(model.classes))
+        if len(unseen_classes) == len(names):
             raise FieldmarkError(
-                f"No class of {data} ({truncate_list(strangers)}) is one of the model's "
+                f"No class of {data} ({truncate_list(unseen_classes)}) is one of the model's "
                 f"({truncate_list(model.classes)}). Classes match by name: rename the labels."
             )
-        if strangers:
+        if unseen_classes:
             logger.warning(
-                f"Note: the model lacks {truncate_list(strangers)}; those photos count as wrong."
+                f"Note: the model lacks {truncate_list(unseen_classes)}; those photos count as "
+                "wrong."
             )
         logits, _, labels = labelled_outputs(model, dataset.root, samples, skip_unreadable)
         probabilities = model.bundle.calibration.probabilities(logits)
@@ -67,7 +70,7 @@ def labelled_outputs(
     labels: list[int] = []
     problems = []
     with progress.bar("Scoring", len(samples)) as advance:
-        results = stream_outputs(model, (root / sample.path for sample in samples))
+        results = model.outputs(root / sample.path for sample in samples)
         for sample, (_, result) in zip(samples, results, strict=True):
             if isinstance(result, FieldmarkError):
                 problems.append(str(result))

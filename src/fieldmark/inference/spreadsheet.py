@@ -43,12 +43,20 @@ def _refuse_other_file(path: Path) -> None:
 
 
 def _row(result: Prediction | Failure) -> list[str | float]:
-    path = _as_text(result.path or "")
+    path = escape_formula(result.path or "")
     if isinstance(result, Failure):
-        return [path, "", "", "", "", _as_text(result.error)]
-    unknown, candidates = str(result.unknown).lower(), _as_text(" | ".join(result.candidates))
-    return [path, _as_text(result.label), round(result.confidence, 6), unknown, candidates, ""]
+        return [path, "", "", "", "", escape_formula(result.error)]
+    unknown, candidates = str(result.unknown).lower(), escape_formula(" | ".join(result.candidates))
+    return [
+        path,
+        escape_formula(result.label),
+        round(result.confidence, 6),
+        unknown,
+        candidates,
+        "",
+    ]
 
 
-def _as_text(cell: str) -> str:
+def escape_formula(cell: str) -> str:
+    """The cell with an apostrophe wherever a spreadsheet would start a formula."""
     return _FORMULA.sub("'", cell)

@@ -18,7 +18,7 @@ from fieldmark.data.names import pluralise
 from fieldmark.data.photos import UnreadablePhoto, decode
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.evaluation.arrays import sample_rows
-from fieldmark.inference.model import Model, Photo, _sources, load, stream_outputs
+from fieldmark.inference.model import Model, Photo, expand_photos, load
 from fieldmark.options import field_names, parse_options
 from fieldmark.progress import logger
 from fieldmark.reporting import concepts
@@ -48,7 +48,7 @@ def explain(
     Given a run folder rather than a loaded model, this adds the nearest training photos.
     """
     page = None if out is None else check_page_path(user_path(out))
-    sources = list(islice(_sources(photos), MAX_PHOTOS + 1))
+    sources = list(islice(expand_photos(photos), MAX_PHOTOS + 1))
     if not 1 <= len(sources) <= MAX_PHOTOS:
         raise FieldmarkError(
             f"explain takes 1 to {MAX_PHOTOS} photos at a time. Name the ones that matter; "
@@ -115,7 +115,7 @@ class _TrainingPhotos:
     def _encode(self, paths: list[Path]) -> dict[Path, Tensor]:
         paths = [paths[row] for row in sample_rows(len(paths), _MAX_SEARCHED).tolist()]
         encoded = {}
-        for path, (_, result) in zip(paths, stream_outputs(self.model, paths), strict=True):
+        for path, (_, result) in zip(paths, self.model.outputs(paths), strict=True):
             if isinstance(result, FieldmarkError):
                 self.unreadable.append(path)
             else:
@@ -165,8 +165,8 @@ def _decoded(model: Model, sources: list[Any]) -> list[tuple[str | None, Image.I
     """Every photo that cannot be read is named before the slow part starts."""
     decoded, problems = [], []
     for source in sources:
-        if isinstance(source, tuple):
-            problems.append(source[1])
+        if isinstance(source, FieldmarkError):
+            problems.append(source)
             continue
         try:
             photo = decode(source, model.bundle.preprocessing.decode_side)

@@ -31,7 +31,8 @@ from fieldmark.reporting.outputs import (
     run_folder,
     saved_tensor,
 )
-from fieldmark.runs.folder import MODEL, Run
+from fieldmark.runs.folder import MODEL
+from fieldmark.runs.run import Run
 
 _MIN_A_CLASS = 5  # for a class mean and a principal component
 

@@ -3,15 +3,12 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.runs.checkpoints import CheckpointFiles
-from fieldmark.runs.files import check_format, unwritable, write_bytes, write_json
+from fieldmark.runs.files import check_format, locked, write_bytes, write_json
 
 FORMAT = 1  # of the folder as a whole
 
@@ -28,24 +25,6 @@ _RESULTS = (METRICS, MODEL, OUTPUTS, HISTORY, REPORT)
 
 # Settings that an older run's identity lacks, each with the value that stands for its absence.
 _ONCE_FIXED = {"balance": "auto", "score_test": True}
-
-
-@dataclass(frozen=True)
-class Run:
-    """A finished run. `fieldmark.load(run)` gives its model."""
-
-    folder: Path
-
-    @property
-    def metrics(self) -> dict[str, Any]:
-        return _read(self.folder / METRICS)
-
-    @property
-    def model_path(self) -> Path:
-        return self.folder / MODEL
-
-    def __fspath__(self) -> str:
-        return str(self.folder)
 
 
 class RunFolder:
@@ -87,17 +66,7 @@ class RunFolder:
     @contextmanager
     def claimed(self, config: str, split: Mapping[str, Any]) -> Iterator[None]:
         """Lock the folder and make it this run's. What it left unfinished stays."""
-        lock = FileLock(self.path / ".lock", timeout=0)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise FieldmarkError(
-                f"Another training is using {self.path}. Wait for it, or give --out another folder."
-            ) from None
-        except OSError as error:
-            raise unwritable(self.path, error) from error
-        try:
+        with locked(self.path / ".lock", "training"):
             self.is_done()  # another run may have come and gone since the first look
             if self._differences() or (self.path / METRICS).exists():
                 self.checkpoints.remove()
@@ -107,14 +76,12 @@ class RunFolder:
             self.write(SPLIT, split)
             self.write_config(config)
             yield
-        finally:
-            lock.release()
 
     def has_model(self) -> bool:
         return (self.path / MODEL).exists()
 
     def read(self, name: str) -> dict[str, Any]:
-        return _read(self.path / name)
+        return read_record(self.path / name)
 
     def write_config(self, config: str) -> None:
         write_bytes(self.path / CONFIG, config.encode(errors="backslashreplace"))
@@ -128,7 +95,7 @@ class RunFolder:
 
     def _differences(self) -> list[str]:
         try:
-            old, new = _read(self.path / IDENTITY).get("identity", {}), self.identity
+            old, new = read_record(self.path / IDENTITY).get("identity", {}), self.identity
         except FieldmarkError:
             if not self.overwrite and (self.path / IDENTITY).exists():
                 raise
@@ -145,7 +112,7 @@ class RunFolder:
         ]
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_record(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
         version = content["format"]

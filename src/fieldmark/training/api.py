@@ -9,7 +9,7 @@ from fieldmark.algorithms.base import Method
 from fieldmark.engine.runtime import launch
 from fieldmark.errors import FieldmarkError
 from fieldmark.runs.files import user_path
-from fieldmark.runs.folder import Run
+from fieldmark.runs.run import Run
 from fieldmark.training.job import run_job
 from fieldmark.training.request import Request, merge
 

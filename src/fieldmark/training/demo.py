@@ -11,7 +11,7 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.inference.model import load
 from fieldmark.progress import logger
 from fieldmark.runs.files import unwritable, user_path, write_bytes
-from fieldmark.runs.folder import Run
+from fieldmark.runs.run import Run
 from fieldmark.training.api import train
 from fieldmark.training.drawing import MARKS, draw_bird
 

@@ -11,9 +11,10 @@ from fieldmark.data.dataset import Sample, Splits
 from fieldmark.data.duplicates import join_duplicates
 from fieldmark.data.layouts import read_dataset
 from fieldmark.data.photo_cache import PhotoCache, report_unreadable
-from fieldmark.data.splits import make_splits
+from fieldmark.data.splits import class_names, make_splits
 from fieldmark.data.threads import prefetch
 from fieldmark.errors import FieldmarkError, truncate_list
+from fieldmark.features.survey import survey
 from fieldmark.progress import logger
 from fieldmark.training.settings import Settings
 
@@ -34,7 +35,9 @@ def read_splits(settings: Settings, out: Path) -> tuple[Path, Splits]:
     if not settings.score_test:
         kept = tuple(sample for sample in dataset.samples if sample.split != "test")
         dataset = replace(dataset, samples=kept)
-    dataset = join_duplicates(dataset)
+    # Too many classes are refused before the photos are opened.
+    class_names(dataset, (sample for sample in dataset.samples if sample.split == "train"))
+    dataset = join_duplicates(dataset, survey(dataset.root, [s.path for s in dataset.samples]))
     splits = make_splits(
         dataset,
         seed=settings.seed,

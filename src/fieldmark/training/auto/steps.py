@@ -6,6 +6,7 @@ from typing import Any
 
 from fieldmark.algorithms.protoreg_lp import ProtoRegLP
 from fieldmark.data.dataset import Sample, Splits
+from fieldmark.data.folds import cross_validation_splits, first_folds
 from fieldmark.data.views import Preprocessing
 from fieldmark.engine.loader import Loader
 from fieldmark.evaluation.calibration import calibrate
@@ -14,7 +15,6 @@ from fieldmark.inference.scoring import ModelOutputs
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.net import Net
 from fieldmark.training.assembly import Trained, Workshop
-from fieldmark.training.auto.folds import enough, make_folds
 from fieldmark.training.auto.heads import (
     Fold,
     Labelled,
@@ -55,8 +55,10 @@ class Steps:
         self.balanced = balanced
         self.use_validation = use_validation
         self.everything = replace(splits, train=splits.train + splits.val, val=())
-        self.folds = make_folds(splits, seed) if use_validation and splits.val else [splits]
-        self.tuning_folds = enough(self.folds, _FOR_TUNED)
+        self.folds = (
+            cross_validation_splits(splits, seed) if use_validation and splits.val else [splits]
+        )
+        self.tuning_folds = first_folds(self.folds, _FOR_TUNED)
         self.witnesses = choose_witnesses(splits, seed)
 
     def frozen(self, backbone: Backbone, resolved: Resolved) -> Step:
@@ -72,7 +74,7 @@ class Steps:
 
         folds = [
             Fold(take(fold.train), take(fold.val), self.classes)
-            for fold in enough(self.folds, _FOR_FROZEN)
+            for fold in first_folds(self.folds, _FOR_FROZEN)
         ]
         solver, held = Solver(width=backbone.dim, balanced=self.balanced), None
         if self.splits.val:

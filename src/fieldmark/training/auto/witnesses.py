@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fieldmark.data.dataset import Sample, Splits
-from fieldmark.training.auto.folds import shuffled_units
+from fieldmark.data.folds import shuffled_groups
 
 _MOST, _SHARE = 12, 0.25  # of the validation photos
 
@@ -17,7 +17,7 @@ def choose_witnesses(splits: Splits, seed: int) -> tuple[Sample, ...]:
     room = min(_MOST, _SHARE * len(splits.val))
     in_training = {sample.group for sample in splits.train} - {None}
     chosen: list[Sample] = []
-    for unit in shuffled_units(splits.val, seed):
+    for unit in shuffled_groups(splits.val, seed):
         if len(chosen) + len(unit) <= room and unit[0].group not in in_training:
             chosen += unit
     return tuple(chosen)

@@ -1,81 +1,55 @@
-"""Whether two files show one picture, and how to find such pairs without trying them all."""
+"""Near-duplicate photos, found by a perceptual hash without trying every pair."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fieldmark import progress
 from fieldmark.data.photos import UnreadablePhoto, decode
 from fieldmark.data.threads import prefetch
 
-_THUMBNAIL, _OUTLINE = 32, 6  # sides, in pixels
+_THUMBNAIL, _HASH_SIDE = 32, 6  # sides, in pixels
 # How far a copy may be from its original, in levels of 255. Chosen on cars and aircraft.
-_OUTLINE_RMS = 3
+_HASH_RMS = 3
 _THUMBNAIL_RMS = 8
 _PATCH_RMS = 16  # in the worst 4 x 4 pixels: a small object on a plain ground differs only there
 _ORDERS, _WINDOW, _NEAREST = 12, 4, 4
 _BLOCK = 4096  # rows held as floats at once
 
 
-class Fingerprint(NamedTuple):
-    digest: bytes  # of the file
-    outline: bytes  # the picture in 6 x 6 colours
-
-
 @dataclass
 class Survey:
-    """One look at each photo of a data set, by path."""
+    """What is known of each photo of a data set, by its path."""
 
     root: Path
-    prints: dict[str, Fingerprint] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)  # of the files
+    hashes: dict[str, bytes] = field(default_factory=dict)  # perceptual, of the readable photos
     unreadable: dict[str, str] = field(default_factory=dict)  # the reasons
 
 
-def survey(root: Path, paths: Sequence[str]) -> Survey:
-    seen = Survey(root)
-    results = prefetch(_fingerprint, (root / path for path in paths), depth=8)
-    with progress.bar("Checking photos", len(paths)) as advance:
-        for path, result in zip(paths, results, strict=True):
-            if isinstance(result, str):
-                seen.unreadable[path] = result
-            else:
-                seen.prints[path] = result
-            advance(1)
-    return seen
-
-
-def _fingerprint(path: Path) -> Fingerprint | str:
-    try:
-        outline = _thumbnail(path).resize((_OUTLINE, _OUTLINE), Image.Resampling.BILINEAR)
-        with path.open("rb") as file:
-            return Fingerprint(hashlib.file_digest(file, "sha256").digest(), outline.tobytes())
-    except UnreadablePhoto as error:
-        return error.reason
-    except OSError as error:
-        return f"{error.strerror}; check the file and its permissions"
+def perceptual_hash(path: Path) -> NDArray[np.uint8]:
+    """The picture in 6 x 6 colours."""
+    return np.asarray(_thumbnail(path).resize((_HASH_SIDE,) * 2, Image.Resampling.BILINEAR))
 
 
 def _thumbnail(path: Path) -> Image.Image:
     return decode(path, _THUMBNAIL * 3 // 2).resize((_THUMBNAIL,) * 2, Image.Resampling.BILINEAR)
 
 
-def near_pairs(seen: Survey, paths: Sequence[str]) -> list[tuple[str, str]]:
+def near_pairs(survey: Survey, paths: Sequence[str]) -> list[tuple[str, str]]:
     """The pairs that differ by no more than resizing and recompression would explain."""
     if len(paths) < 2:
         return []
-    outlines = np.frombuffer(b"".join(seen.prints[path].outline for path in paths), np.uint8)
-    close = close_rows(outlines.reshape(len(paths), -1), _OUTLINE_RMS)
+    hashes = np.frombuffer(b"".join(survey.hashes[path] for path in paths), np.uint8)
+    close = close_rows(hashes.reshape(len(paths), -1), _HASH_RMS)
     pairs = [(paths[one], paths[other]) for one, other in close.tolist()]
 
     def pixels(path: str) -> NDArray[np.uint8] | None:
         try:
-            return np.asarray(_thumbnail(seen.root / path))
+            return np.asarray(_thumbnail(survey.root / path))
         except UnreadablePhoto:  # gone since the survey; whoever reads it next says so
             return None
 

@@ -1,0 +1,84 @@
+"""Label issues: labels that a cross-validated linear probe contradicts."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from fieldmark.checking.findings import Finding
+from fieldmark.data.dataset import Sample
+from fieldmark.data.folds import FOLDS, stratified_group_folds
+from fieldmark.data.threads import batched
+from fieldmark.data.views import Preprocessing, default_decode_side
+from fieldmark.features.encoder import Encoder
+from fieldmark.models.backbone import Backbone
+from fieldmark.models.devices import has_bf16
+from fieldmark.options import parse_options
+from fieldmark.parts.logistic import fit_logistic
+
+_WHOLE_PHOTO = {"resize": "squash", "eval_crop": 1.0}
+ODDS = 10  # another class must be this many times likelier than the given one
+_L2 = 0.02  # stronger than a probe's usual penalty, so that wrong labels are not learnt
+_ITERATIONS = 60
+
+
+def encode(backbone: Backbone, paths: Sequence[Path], device: torch.device) -> Tensor:
+    """The frozen features (N, D), as `train` computes them by default, so that it finds them."""
+    preprocessing = parse_options(
+        Preprocessing,
+        vars(backbone.inputs)
+        | _WHOLE_PHOTO
+        | {"decode_side": default_decode_side(backbone.inputs.size)},
+    )
+    encoder = Encoder.for_backbone(backbone, preprocessing, device, bf16=has_bf16(device))
+    return encoder.encode(paths, "Checking labels").to(device)
+
+
+def find_label_issues(samples: Sequence[Sample], features: Tensor) -> list[Finding]:
+    """The doubtful labels, the least likely first."""
+    ranked = sorted(_contradicted(samples, features), key=lambda issue: issue[:2])
+    return [
+        Finding(
+            "suspect-label",
+            (path,),
+            f"{path} is labelled '{label}' ({given:.1%} likely) but looks like '{other}' "
+            f"({best:.0%}).",
+        )
+        for given, path, label, best, other in ranked
+    ]
+
+
+def _contradicted(
+    samples: Sequence[Sample], features: Tensor
+) -> Iterator[tuple[float, str, str, float, str]]:
+    # No probe is fitted on test photos. They are held out as one more fold.
+    trainable = [sample for sample in samples if sample.split != "test"] or samples
+    folds = [*stratified_group_folds(trainable, FOLDS, seed=0), set(samples) - set(trainable)]
+    for held in filter(None, folds):
+        left_out = held | folds[-1]
+        train_rows = [row for row, sample in enumerate(samples) if sample not in left_out]
+        sizes = Counter(samples[row].label for row in train_rows)
+        names = sorted(sizes)
+        if len(names) < 2:
+            continue
+        index = {name: number for number, name in enumerate(names)}
+        labels = torch.tensor(
+            [index[samples[row].label] for row in train_rows], device=features.device
+        )
+        with torch.enable_grad():
+            head = fit_logistic(
+                features[train_rows], labels, len(names), _L2, iterations=_ITERATIONS
+            )
+        # Without the classes' shares, or a rare class would be doubted for being rare.
+        shares = labels.bincount().log()
+        judged = (r for r, each in enumerate(samples) if each in held and sizes[each.label] > 1)
+        for rows in batched(judged, 1024):
+            probabilities = (linear(features[rows], *head) - shares).softmax(1).cpu().numpy()
+            for row, likely in zip(rows, probabilities, strict=True):
+                sample, best = samples[row], likely.argmax()
+                given = float(likely[index[sample.label]])
+                if likely[best] > ODDS * given:
+                    yield given, sample.path, sample.label, float(likely[best]), names[best]

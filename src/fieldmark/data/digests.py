@@ -1,0 +1,49 @@
+"""Digests of files' content, by which photos, weights and runs are recognised."""
+
+import hashlib
+import stat
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple
+from pathlib import Path
+
+from fieldmark.data.dataset import Sample
+
+UNREADABLE = "unreadable"  # in place of a digest; whoever opens the file says why
+
+
+class FileDigest:
+    """A file's SHA-256, and a way to tell that the file has not changed since."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._status = _status(path)
+        self.hex = UNREADABLE
+        try:
+            if self._status is not None:
+                with path.open("rb") as file:
+                    self.hex = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError:
+            self._status = None
+
+    def is_current(self) -> bool:
+        return self._status is not None and self._status == _status(self.path)
+
+
+def digest_of_splits(splits: Iterable[Iterable[Sample]], digests: Mapping[str, str]) -> str:
+    """Changes with any photo, label or split, but not with the folder's place."""
+    digest = hashlib.sha256()
+    for samples in splits:
+        for sample in samples:
+            digest.update(ascii((astuple(sample), digests[sample.path])).encode())
+        digest.update(b"\n")
+    return digest.hexdigest()
+
+
+def _status(path: Path) -> tuple[int, ...] | None:
+    """None unless it is a regular file: reading a pipe would block."""
+    try:
+        found = path.stat()
+    except (OSError, ValueError):
+        return None
+    is_file = stat.S_ISREG(found.st_mode)
+    return (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns) if is_file else None

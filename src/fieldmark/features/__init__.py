@@ -1,0 +1,1 @@
+"""Photos to features: computed once, and kept across commands."""

@@ -1,0 +1,225 @@
+"""The feature store: arrays by key, in one SQLite file in the user's cache folder."""
+
+import hashlib
+import io
+import os
+import shutil
+import sqlite3
+import threading
+import time
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache as memoise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL
+from numpy.typing import NDArray
+
+from fieldmark.errors import FieldmarkError
+from fieldmark.options import option, parse_options
+from fieldmark.progress import logger
+from fieldmark.runs.files import user_path
+
+FORMAT = 1  # part of the file's name, so that releases with different formats can share a folder
+_FILE = f"features-{FORMAT}.sqlite"
+_LOCK_TIMEOUT = 5  # seconds
+# Not write-ahead logging, which fails on network file systems. Without syncing, a killed process
+# is still rolled back, and the checksums catch what a power cut damages.
+_PRAGMAS = """
+PRAGMA synchronous = OFF;
+PRAGMA secure_delete = OFF;
+"""
+_TABLES = """
+PRAGMA auto_vacuum = FULL;
+CREATE TABLE IF NOT EXISTS arrays (key BLOB PRIMARY KEY, checksum INTEGER, content BLOB);
+-- A table of its own, since changing a row of `arrays` would write its content again.
+CREATE TABLE IF NOT EXISTS uses (key BLOB PRIMARY KEY, time REAL) WITHOUT ROWID;
+CREATE INDEX IF NOT EXISTS uses_by_time ON uses (time);
+PRAGMA user_version = 1;
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Environment:
+    """The environment variables that place and bound the store."""
+
+    FIELDMARK_CACHE: str = option("", "the store's folder")
+    FIELDMARK_CACHE_MB: int = option(5120, "its largest size; 0 turns it off", at_least=0)
+
+
+class FeatureStore:
+    """A bounded cache that threads and processes may share.
+
+    The least recently used entries are evicted first. No failure reaches the caller: an entry that
+    cannot be read counts as absent, and one that cannot be written is not kept.
+    """
+
+    def __init__(self) -> None:
+        given = {name: os.environ[name] for name in vars(_Environment()) if os.environ.get(name)}
+        self._environment = parse_options(_Environment, given)
+        self.max_bytes = self._environment.FIELDMARK_CACHE_MB * 2**20
+        self._connection: sqlite3.Connection | None = None
+        self._lock = threading.Lock()
+        self._used: set[bytes] = set()  # read since the last write
+        self._can = {"read": self.max_bytes > 0, "write": self.max_bytes > 0}
+
+    @property
+    def path(self) -> Path:
+        if folder := self._environment.FIELDMARK_CACHE:
+            return user_path(folder).absolute() / _FILE
+        from platformdirs import user_cache_path
+
+        return user_cache_path("fieldmark", appauthor=False) / _FILE
+
+    def __contains__(self, key: bytes) -> bool:
+        return self._select("SELECT 1 FROM arrays WHERE key = ?", key) is not None
+
+    def __len__(self) -> int:
+        return (self._select("SELECT count(*) FROM arrays") or (0,))[0]
+
+    def get(self, key: bytes) -> NDArray[Any] | None:
+        """The array, or None if it is absent or damaged."""
+        row = self._select("SELECT checksum, CAST(content AS BLOB) FROM arrays WHERE key = ?", key)
+        if row is None or row[0] != _checksum(key, row[1] or b""):
+            return None
+        with self._lock:
+            self._used.add(key)
+        return np.load(io.BytesIO(row[1]), allow_pickle=False)
+
+    def update(self, arrays: Mapping[bytes, NDArray[Any]]) -> None:
+        """In one transaction, store these, note which entries were read, and evict."""
+        if not (self._can["write"] and (arrays or self._used)):
+            return
+        contents = {key: _serialise(array) for key, array in arrays.items()}
+        with self._guard("write"), self._connect() as database:
+            used, self._used, now = [*self._used, *arrays], set(), time.time()
+            database.executemany("REPLACE INTO uses VALUES (?, ?)", ((key, now) for key in used))
+            database.executemany(
+                "REPLACE INTO arrays VALUES (?, ?, ?)",
+                ((key, _checksum(key, content), content) for key, content in contents.items()),
+            )
+            self._evict(database)
+
+    def close(self) -> None:
+        self.update({})
+        self._disconnect()
+
+    def clear(self) -> None:
+        """Delete the store's own files, and nothing else in its folder."""
+        self._disconnect()
+        self.path.unlink(missing_ok=True)
+        self.path.with_name(f"{_FILE}-journal").unlink(missing_ok=True)
+
+    def _select(self, query: str, *parameters: bytes) -> tuple[Any, ...] | None:
+        if self._can["read"]:
+            with self._guard("read"):
+                return self._connect().execute(query, parameters).fetchone()
+        return None
+
+    def _evict(self, database: sqlite3.Connection) -> None:
+        # Half of what the disk could give stays free, or the store could starve a checkpoint.
+        room = self.path.stat().st_size + shutil.disk_usage(self.path.parent).free
+        size = (
+            "SELECT (page_count - freelist_count) * page_size "
+            "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+        )
+        while database.execute(size).fetchone()[0] > min(self.max_bytes, room // 2):
+            oldest = database.execute("SELECT key FROM uses ORDER BY time LIMIT 8").fetchall()
+            if not oldest:
+                return
+            database.executemany("DELETE FROM arrays WHERE key = ?", oldest)
+            database.executemany("DELETE FROM uses WHERE key = ?", oldest)
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._connection is None:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._connection = sqlite3.connect(self.path, _LOCK_TIMEOUT, check_same_thread=False)
+            self._connection.executescript(_PRAGMAS)
+            if not self._connection.execute("PRAGMA user_version").fetchone()[0]:
+                self._connection.executescript(_TABLES)
+        return self._connection
+
+    def _disconnect(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+        self._connection = None
+
+    @contextmanager
+    def _guard(self, action: str) -> Iterator[None]:
+        """Hold the lock. After a failure, stop trying that action; start a damaged file anew."""
+        with self._lock:
+            try:
+                yield
+            except (sqlite3.Error, OSError, ImportError) as error:
+                code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # the primary result code
+                if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
+                    with suppress(OSError):
+                        self.clear()
+                        return
+                self._can[action] = False
+                _warn_once(str(error))
+
+
+def make_key(*parts: object) -> bytes:
+    """A key for what these values decide. It also changes with the code that computes entries."""
+    return hashlib.sha256(_code_digest() + ascii(parts).encode()).digest()
+
+
+def cache(*, clear: bool = False) -> dict[str, Any]:
+    """Say where stored features lie and how much room they take.
+
+    The environment variable `FIELDMARK_CACHE` moves the store, and `FIELDMARK_CACHE_MB` bounds it.
+
+    Args:
+        clear: Delete them first. They are computed again when they are next needed.
+
+    Returns:
+        `folder`, the number of `entries`, their size in `bytes`, and the limit `max_bytes`.
+
+    Example:
+        >>> fieldmark.cache(clear=True)["entries"]
+        0
+    """
+    with closing(FeatureStore()) as store:
+        if clear:
+            try:
+                store.clear()
+            except OSError as error:
+                raise FieldmarkError(f"Cannot delete {store.path}: {error.strerror}.") from error
+        return {
+            "folder": str(store.path.parent),
+            "entries": len(store) if store.path.exists() else 0,
+            "bytes": store.path.stat().st_size if store.path.exists() else 0,
+            "max_bytes": store.max_bytes,
+        }
+
+
+def _serialise(array: NDArray[Any]) -> bytes:
+    content = io.BytesIO()
+    np.save(content, array, allow_pickle=False)
+    return content.getvalue()
+
+
+def _checksum(key: bytes, content: bytes) -> int:
+    return zlib.crc32(content, zlib.crc32(key))  # with the key, so that a misplaced row fails too
+
+
+@memoise
+def _code_digest() -> bytes:
+    package, digest = Path(__file__).parents[1], hashlib.sha256(PIL.__version__.encode())
+    for folder in ("data", "features", "models", "parts"):
+        for file in sorted((package / folder).glob("*.py")):
+            digest.update(file.read_bytes())
+    return digest.digest()
+
+
+@memoise
+def _warn_once(cause: str) -> None:
+    logger.warning(
+        f"Note: the feature store cannot be used ({cause}), which costs only time. "
+        "FIELDMARK_CACHE moves it to another folder."
+    )

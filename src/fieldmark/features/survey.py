@@ -1,0 +1,42 @@
+"""One look at each photo of a data set: its digest, whether it decodes, and its thumbnail."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from fieldmark import progress
+from fieldmark.data.digests import FileDigest
+from fieldmark.data.near_duplicates import Survey, perceptual_hash
+from fieldmark.data.photos import UnreadablePhoto
+from fieldmark.data.threads import batched, prefetch
+from fieldmark.features.store import FeatureStore, make_key
+
+
+def survey(root: Path, paths: Sequence[str]) -> Survey:
+    """Hash every photo, and decode those whose content has not been seen before."""
+    result = Survey(root)
+    with closing(FeatureStore()) as store, progress.bar("Checking photos", len(paths)) as advance:
+
+        def look(path: str) -> dict[bytes, np.ndarray]:
+            """Return the entry to store, if it is new."""
+            file = FileDigest(root / path)
+            result.digests[path], key = file.hex, make_key("perceptual hash", file.hex)
+            stored = store.get(key)
+            try:
+                pixels = perceptual_hash(root / path) if stored is None else stored
+            except UnreadablePhoto as error:
+                result.unreadable[path] = error.reason
+                return {}
+            result.hashes[path] = pixels.tobytes()
+            return {key: pixels} if stored is None and file.is_current() else {}
+
+        for entries in batched(prefetch(look, paths, depth=8), 64):
+            store.update({key: value for entry in entries for key, value in entry.items()})
+            advance(len(entries))
+    # Threads finish in any order.
+    result.unreadable = {
+        path: result.unreadable[path] for path in paths if path in result.unreadable
+    }
+    return result

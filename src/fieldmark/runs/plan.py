@@ -1,0 +1,79 @@
+"""plan.json: the stages of `auto`, their scores, and the one that was selected."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+from fieldmark.errors import FieldmarkError
+
+
+@dataclass(kw_only=True)
+class StageRecord:
+    """One stage of a plan.
+
+    Attributes:
+        name: Its `stage` in the history, such as "step-2".
+        method: The method that it runs.
+        settings: What it sets over the run's own settings.
+        scores: `top1`, `brier` and `count` on its held-out photos; None if there were none, or
+            if it has not run.
+        seconds: The time that it took, or None likewise.
+    """
+
+    name: str
+    method: str
+    settings: dict[str, Any]
+    scores: dict[str, float] | None = None
+    seconds: float | None = None
+
+    def __str__(self) -> str:
+        """As the option `steps` spells it."""
+        return " ".join([self.method, *(f"{key}={value}" for key, value in self.settings.items())])
+
+
+@dataclass(kw_only=True)
+class Plan:
+    """What `auto` ran, or has yet to run.
+
+    Attributes:
+        stages: In the order of running.
+        selected: The name of the stage that the model stems from.
+        final_epochs: Of the fine-tuning with the validation photos, if that was decided.
+        is_open: Whether the clock may still add stages.
+    """
+
+    stages: list[StageRecord] = field(default_factory=list)
+    selected: str | None = None
+    final_epochs: int | None = None
+    is_open: bool = False
+
+    @classmethod
+    def from_steps(cls, steps: Sequence[str], final_epochs: int | None = None) -> Self:
+        """Read the option `steps`, in which each stage is METHOD KEY=VALUE ..."""
+        plan = cls(final_epochs=final_epochs)
+        for text in steps:
+            method, *assignments = text.split() or [""]
+            if not method or not all("=" in assignment for assignment in assignments):
+                raise FieldmarkError(
+                    f"A step is METHOD KEY=VALUE ..., such as 'ce epochs=3', not '{text}'."
+                )
+            plan.add(method, dict(assignment.split("=", 1) for assignment in assignments))
+        return plan
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        if "stages" not in stored:  # the first release stored the steps' text alone
+            return cls.from_steps(stored["steps"], stored.get("final_epochs"))
+        stages = [StageRecord(**stage) for stage in stored["stages"]]
+        return cls(stages=stages, **{k: stored[k] for k in ("selected", "final_epochs", "is_open")})
+
+    def to_json(self) -> dict[str, Any]:
+        return {"steps": self.steps, **asdict(self)}
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        return tuple(map(str, self.stages))
+
+    def add(self, method: str, settings: Mapping[str, Any]) -> None:
+        name = f"step-{len(self.stages) + 1}"
+        self.stages.append(StageRecord(name=name, method=method, settings=dict(settings)))
