@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from openpyxl import Workbook
 
 from fieldmark.data.dataset import Dataset, Sample
-from fieldmark.data.layouts import read_dataset, sheets
+from fieldmark.data.layouts import read_dataset, workbook
+from fieldmark.data.layouts import text as text_files
 from fieldmark.data.layouts.table import FaultyRows
 from fieldmark.data.names import natural_key
 from fieldmark.data.splits import make_splits
@@ -97,7 +98,7 @@ def test_one_missing_photo_does_not_hide_where_the_others_are(tmp_path):
     ids=["wide", "long"],
 )
 def test_a_table_past_a_limit(tmp_path, monkeypatch, content, message):
-    monkeypatch.setattr(sheets, "MAX_LINES", 1000)
+    monkeypatch.setattr(text_files, "MAX_LINES", 1000)
     (tmp_path / "labels.csv").write_text(f"image,label\n{content}")
     with pytest.raises(FieldmarkError, match=message):
         read_dataset(tmp_path)
@@ -105,14 +106,14 @@ def test_a_table_past_a_limit(tmp_path, monkeypatch, content, message):
 
 def test_a_huge_table_is_refused_by_its_size(tmp_path):
     with (tmp_path / "labels.csv").open("wb") as file:
-        file.truncate(sheets.MAX_BYTES + 1)
+        file.truncate(text_files.MAX_BYTES + 1)
     with pytest.raises(FieldmarkError, match="500,000,000 bytes"):
         read_dataset(tmp_path)
 
 
 def test_a_small_workbook_that_unfolds(tmp_path, monkeypatch):
-    monkeypatch.setattr(sheets, "MAX_CELLS", 20_000)
-    monkeypatch.setattr(sheets, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(workbook, "MAX_CELLS", 20_000)
+    monkeypatch.setattr(workbook, "MAX_BYTES", 100_000)
     book = Workbook()
     book.active["XFD1"] = book.active["XFD2"] = "far"
     book.save(tmp_path / "labels.xlsx")

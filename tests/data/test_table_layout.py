@@ -4,7 +4,7 @@ import pytest
 from openpyxl import Workbook
 
 from fieldmark.data.dataset import Sample
-from fieldmark.data.layouts import read_dataset
+from fieldmark.data.layouts import read_dataset, workbook
 from fieldmark.errors import FieldmarkError
 
 CLEAN = (Sample("img/a.jpg", "Grey moth"), Sample("img/b.JPG", "café", "test"))
@@ -206,3 +206,21 @@ def test_a_header_merged_downwards_is_no_row(merged):
 def test_cells_merged_into_a_used_column_are_refused(merged, cells):
     with pytest.raises(FieldmarkError, match=f"merged cells {cells} .*Unmerge"):
         merged([["a", "x", "test", "g"], ["b", "x", "test", "g"]], cells)
+
+
+def test_merged_cells_belong_to_their_own_sheet_and_may_reach_its_last_row(tmp_path):
+    book = Workbook()
+    book.active.merge_cells("A2:C3")
+    sheet = book.create_sheet("Photos")
+    for row in (["image", "label"], ["a", "x"], ["b"]):
+        sheet.append(row)
+        (tmp_path / f"{row[0]}.jpg").touch()
+    sheet.merged_cells.add("B2:B1048576")
+    book.save(tmp_path / "labels.xlsx")
+    assert read_dataset(tmp_path).samples == (Sample("a.jpg", "x"), Sample("b.jpg", "x"))
+
+
+def test_too_many_merged_cells_are_refused(merged, monkeypatch):
+    monkeypatch.setattr(workbook, "MAX_LINES", 1)
+    with pytest.raises(FieldmarkError, match="more than 1 merged cells"):
+        merged([["a", "x"], ["b"]], "B3:B4")

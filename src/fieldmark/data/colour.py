@@ -10,17 +10,18 @@ from PIL import Image, ImageCms
 
 from fieldmark.errors import FieldmarkError
 
-# Cameras store 12 bits in 16 without saying so: white is the first of these that fits the values.
-_WHITES = (255, 4095, 65535)
+# Cameras store 12 bits in 16 without saying so. White is the first level that no value exceeds.
+_WHITE_LEVELS = (255, 4095, 65535)
 
 
-def eight_bit(values: NDArray[Any]) -> NDArray[np.uint8]:
+def to_uint8(values: NDArray[Any]) -> NDArray[np.uint8]:
+    """Scale the values so that their white level becomes 255."""
     low, high = float(values.min()), float(values.max())
-    if not (low >= 0 and high <= _WHITES[-1]):
+    if not (low >= 0 and high <= _WHITE_LEVELS[-1]):
         raise FieldmarkError(
             "its values are not all between 0 and 65535; save it with 8 or 16 bits"
         )
-    whites = (1, *_WHITES) if values.dtype.kind == "f" else _WHITES
+    whites = (1, *_WHITE_LEVELS) if values.dtype.kind == "f" else _WHITE_LEVELS
     scaled = values.astype(np.float32)
     scaled *= 255 / next(white for white in whites if high <= white)
     return np.rint(scaled, out=scaled).astype(np.uint8)
@@ -30,7 +31,7 @@ def flatten(image: Image.Image) -> Image.Image:
     """The image as 8-bit L, RGB or CMYK, on white where it is transparent."""
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image)
-        grey = eight_bit(values)
+        grey = to_uint8(values)
         if "transparency" in image.info:
             grey[values == image.info["transparency"]] = 255
         return Image.fromarray(grey)

@@ -1,8 +1,8 @@
 """Finding photos on disk."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from fieldmark.errors import FieldmarkError
@@ -15,13 +15,8 @@ MAX_DEPTH = 64  # folders within folders
 _JUNK = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "icon\r", "@eadir", "$recycle.bin"}
 _JUNK |= {"system volume information", "lost+found"}
 
-
-@dataclass
-class Skipped:
-    """What a walk passed over."""
-
-    files: list[str] = field(default_factory=list)
-    links: list[str] = field(default_factory=list)
+# Paths that were passed over, by kind. `walk` adds "file" (no photo) and "link" (read elsewhere).
+Skipped = defaultdict[str, list[Path]]
 
 
 def is_photo(name: str) -> bool:
@@ -50,19 +45,23 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def real(folder: str | Path) -> str:
-    """A folder's path with links resolved and a final separator, so that prefixes are parents."""
+def subfolders(folder: Path) -> list[str]:
+    return [name for name, is_folder in listing(folder) if is_folder]
+
+
+def real_prefix(folder: str | Path) -> str:
+    """A folder's path with links resolved and a final separator, for use with startswith."""
     return os.path.realpath(folder).rstrip(os.sep) + os.sep
 
 
-def walk(folder: Path, skipped: Skipped | None = None, fences: Sequence[str] = ()) -> Iterator[str]:
+def walk(folder: Path, skipped: Skipped | None = None, others: Sequence[str] = ()) -> Iterator[str]:
     """The photos under a folder, relative to it, in sorted order.
 
     Links are followed, except to a folder that was seen already, or that lies inside or around
-    `folder` or one of `fences` (`real` paths of folders that are walked in their own right).
+    `folder` or one of `others` (the `real_prefix` of each folder that is walked separately).
     """
-    skipped = skipped or Skipped()
-    top = real(folder)
+    skipped = Skipped(list) if skipped is None else skipped
+    top = real_prefix(folder)
     seen = set()
 
     def descend(here: Path, prefix: str) -> Iterator[str]:
@@ -73,20 +72,20 @@ def walk(folder: Path, skipped: Skipped | None = None, fences: Sequence[str] = (
             )
         for name, is_folder in listing(here):
             if is_folder:
-                target = real(here / name)
-                if target in seen or ((here / name).is_symlink() and trespasses(target, here)):
-                    skipped.links.append(str(here / name))
+                target = real_prefix(here / name)
+                if target in seen or ((here / name).is_symlink() and overlaps(target, here)):
+                    skipped["link"].append(here / name)
                 else:
                     seen.add(target)
                     yield from descend(here / name, f"{prefix}{name}/")
             elif is_photo(name):
                 yield prefix + name
             else:
-                skipped.files.append(str(here / name))
+                skipped["file"].append(here / name)
 
-    def trespasses(target: str, here: Path) -> bool:
-        return real(here).startswith(target) or any(
-            target.startswith(fence) or fence.startswith(target) for fence in (top, *fences)
+    def overlaps(target: str, here: Path) -> bool:
+        return real_prefix(here).startswith(target) or any(
+            target.startswith(other) or other.startswith(target) for other in (top, *others)
         )
 
     return descend(folder, "")
@@ -95,7 +94,7 @@ def walk(folder: Path, skipped: Skipped | None = None, fences: Sequence[str] = (
 def find_photos(paths: Iterable[str | Path]) -> Iterator[Path]:
     """Each path in turn: a folder's photos in sorted order, anything else as it is."""
     for path in map(Path, paths):
-        if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises where this says no
+        if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on long names
             yield path
             continue
         found = False

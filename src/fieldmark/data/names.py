@@ -1,9 +1,11 @@
-"""How the names of classes and splits are spelled and ordered."""
+"""How the names of classes and splits are spelled, ordered and counted in messages."""
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 from fieldmark.data.dataset import Split
+from fieldmark.errors import truncate_list
 
 SPLIT_NAMES: dict[str, Split] = {
     "train": "train",
@@ -35,3 +37,9 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
 def pluralise(count: int, noun: str) -> str:
     plural = "es" if noun.endswith("s") else "s"
     return f"{count:,} {noun}{'' if count == 1 else plural}"
+
+
+def left_out_note(items: Sequence[str], noun: str, why: str = "", limit: int = 3) -> list[str]:
+    """A note that counts the items and names the first few; no note if there are none."""
+    what = f"{pluralise(len(items), noun)} {why}".strip()
+    return [f"Left out {what}: {truncate_list(items, limit)}."] if items else []

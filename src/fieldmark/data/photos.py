@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fieldmark.data import deep_colour
-from fieldmark.data.colour import eight_bit, flatten, to_srgb
+from fieldmark.data.colour import flatten, to_srgb, to_uint8
 from fieldmark.errors import FieldmarkError
 
 MAX_PIXELS = 120_000_000
@@ -18,21 +18,12 @@ MAX_PIXELS = 120_000_000
 # Left to itself Pillow tries every format it knows, and hands EPS to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _TOO_LARGE = f"it has more than {MAX_PIXELS // 10**6} million pixels; scale it down"
-_copying = threading.Lock()  # a caller's image may still have to read its file
+_copy_lock = threading.Lock()  # copying a lazily opened image reads its file: not thread-safe
 
 
 class UnreadablePhoto(FieldmarkError):
-    """`path` is the file, or "<image>" or "<array>"; `reason` gives the cause and the remedy."""
+    """A photo cannot be decoded. `path` may be "<image>" or "<array>"; `reason` says why."""
 
     def __init__(self, path: str | Path, reason: str) -> None:
         super().__init__(path, reason)  # pickle rebuilds an exception from these
@@ -41,10 +32,6 @@ class UnreadablePhoto(FieldmarkError):
 
     def __str__(self) -> str:
         return f"Cannot read {self.path}: {self.reason}."
-
-
-class _Refused(Exception):
-    """Carries a reason to where the photo's name is known."""
 
 
 def decode(
@@ -60,15 +47,15 @@ def decode(
                 return _from_file(image, Path(source), short_side)
         if isinstance(source, Image.Image):
             _check_size(*source.size)
-            with _copying:
+            with _copy_lock:
                 image = source.copy()
-            return _finish(image, _scaled(image.size, short_side))
+            return _convert(image, _target_size(image.size, short_side))
         if isinstance(source, np.ndarray):
             name = "<array>"
             image = _from_array(source)
-            return _finish(image, _scaled(image.size, short_side))
+            return _convert(image, _target_size(image.size, short_side))
         name = f"<{type(source).__name__}>"
-        raise _Refused("it is not a path, a PIL image or a NumPy array; convert it to one")
+        raise FieldmarkError("it is not a path, a PIL image or a NumPy array; convert it to one")
     except MemoryError:
         raise
     except Exception as error:  # on damaged files, decoders raise errors of every type
@@ -76,7 +63,7 @@ def decode(
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, _Refused | FieldmarkError):
+    if isinstance(error, FieldmarkError):
         return str(error)
     if isinstance(error, Image.DecompressionBombError):
         return _TOO_LARGE
@@ -92,9 +79,9 @@ def _reason(error: Exception) -> str:
 def _open(path: Path) -> Image.Image:
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
-        raise _Refused("it is not a regular file; name a photo")
+        raise FieldmarkError("it is not a regular file; name a photo")
     if status.st_size == 0:
-        raise _Refused("the file is empty; replace it with a whole copy")
+        raise FieldmarkError("the file is empty; replace it with a whole copy")
     try:
         return Image.open(path, formats=_FORMATS)
     except UnidentifiedImageError:
@@ -105,71 +92,74 @@ def _open(path: Path) -> Image.Image:
     try:
         from pillow_heif import HeifImageFile
     except ImportError as error:
-        raise _Refused("HEIC needs a decoder; run 'pip install pillow-heif'") from error
+        raise FieldmarkError("HEIC needs a decoder; run 'pip install pillow-heif'") from error
     return HeifImageFile(path)
 
 
 def _from_file(image: Image.Image, path: Path, short_side: int | None) -> Image.Image:
     _check_size(*image.size)
     if image.format not in ("JPEG", "MPO"):
-        deep_colour.load(image, lambda: _open(path))  # which may change the size
-        return _finish(image, _scaled(image.size, short_side))
-    size = _scaled(image.size, short_side)
-    # Twice the final size keeps the result close to that of a full decode.
+        deep_colour.load(image, lambda: _open(path))  # loading can change image.size
+        return _convert(image, _target_size(image.size, short_side))
+    size = _target_size(image.size, short_side)
+    # JPEG can decode at a reduced size. Twice the target stays close to a full decode.
     draft = image.draft(None, (2 * size[0], 2 * size[1]))
     image.load()
-    return _finish(image, size, draft[1] if draft else None)
+    return _convert(image, size, draft[1] if draft else None)
 
 
 def _from_array(array: NDArray[Any]) -> Image.Image:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[:, :, 0]
     if array.ndim != 2 and not (array.ndim == 3 and array.shape[2] in (3, 4)):
-        raise _Refused(
+        raise FieldmarkError(
             f"its shape is {array.shape}; give one photo as height x width, "
             "or height x width x 1, 3 or 4 with the channels last"
         )
     _check_size(*array.shape[:2])
     if array.dtype.kind == "f":
         if not (array.min() >= 0 and array.max() <= 1):
-            raise _Refused("its floats are not all between 0 and 1; scale them, or give uint8")
+            raise FieldmarkError(
+                "its floats are not all between 0 and 1; scale them, or give uint8"
+            )
     elif array.dtype.kind != "u" or array.dtype.itemsize > 2:
-        raise _Refused(f"its type is {array.dtype}; give uint8, uint16, or floats from 0 to 1")
+        raise FieldmarkError(
+            f"its type is {array.dtype}; give uint8, uint16, or floats from 0 to 1"
+        )
     if array.dtype == np.uint8:
         return Image.fromarray(array)
-    if array.ndim == 3 and array.shape[2] == 4:  # opaque alpha says nothing of the colours' depth
-        return Image.fromarray(np.dstack([eight_bit(array[..., :3]), eight_bit(array[..., 3])]))
-    return Image.fromarray(eight_bit(array))
+    if array.ndim == 3 and array.shape[2] == 4:  # scale alpha apart: its bit depth may differ
+        return Image.fromarray(np.dstack([to_uint8(array[..., :3]), to_uint8(array[..., 3])]))
+    return Image.fromarray(to_uint8(array))
 
 
 def _check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
-        raise _Refused(_TOO_LARGE)
+        raise FieldmarkError(_TOO_LARGE)
     if width * height == 0:
-        raise _Refused("it has no pixels; give a photo")
+        raise FieldmarkError("it has no pixels; give a photo")
 
 
-def _scaled(size: tuple[int, int], short_side: int | None) -> tuple[int, int]:
+def _target_size(size: tuple[int, int], short_side: int | None) -> tuple[int, int]:
     if short_side is None or min(size) <= short_side:
         return size
     return round(size[0] * short_side / min(size)), round(size[1] * short_side / min(size))
 
 
-def _finish(
+def _convert(
     image: Image.Image, size: tuple[int, int], box: tuple[float, float, float, float] | None = None
 ) -> Image.Image:
-    turn, profile = _turn(image), image.info.get("icc_profile")
-    # resize always returns a new image; the costlier steps come after it.
+    """Resize `box` of the image to `size`, convert it to sRGB and turn it upright."""
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except Exception:  # broken metadata does not spoil the pixels
+        orientation = 1
+    profile = image.info.get("icc_profile")
+    # Resizing first makes the later steps cheaper, and gives a new image that is ours to change.
     image = flatten(image).resize(size, Image.Resampling.BICUBIC, box, reducing_gap=3)
     image = to_srgb(image, profile)
-    if turn is not None:
-        image = image.transpose(turn)
     image.info = {}  # or a second decode would turn and convert it again
-    return image
-
-
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # broken metadata does not spoil the pixels
-        return None
+    if orientation == 1:
+        return image
+    image.getexif()[ExifTags.Base.Orientation] = orientation
+    return ImageOps.exif_transpose(image)

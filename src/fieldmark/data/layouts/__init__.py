@@ -64,7 +64,9 @@ def _case_notes(dataset: Dataset) -> list[str]:
     spellings: dict[str, list[str]] = {}
     for label in sorted({sample.label for sample in dataset.samples}, key=natural_key):
         spellings.setdefault(label.casefold(), []).append(f"'{label}'")
-    twins = [" / ".join(labels) for labels in spellings.values() if len(labels) > 1]
-    if not twins:
+    clashes = [" / ".join(labels) for labels in spellings.values() if len(labels) > 1]
+    if not clashes:
         return []
-    return [f"Labels that differ only in letter case are separate classes: {truncate_list(twins)}."]
+    return [
+        f"Labels that differ only in letter case are separate classes: {truncate_list(clashes)}."
+    ]

@@ -13,7 +13,7 @@ _BANNER = "The photos are used whole, with the 20 px copyright banner at their f
 
 
 def read_list(file: Path) -> Dataset | None:
-    """A training list chooses the level of the labels, and whether val is trained on."""
+    """Read by a training list, whose name gives the label level and whether val is trained on."""
     match = _TRAINING_LIST.fullmatch(file.name)
     return _read(file.parent, *match.groups()) if match else None
 
@@ -23,15 +23,15 @@ def _read(root: Path, level: str = "variant", training: str = "train") -> Datase
     if training == "trainval":
         del parts["val"]
     lists = {split: f"images_{level}_{part}.txt" for split, part in parts.items()}
-    AIRCRAFT.need(root, *lists.values(), "images")
+    AIRCRAFT.require_files(root, *lists.values(), "images")
     listed = [
         Sample(f"images/{key}.jpg", normalise_label(name), split)
         for split, file in lists.items()
-        for key, name in AIRCRAFT.pairs(root / file).items()
+        for key, name in AIRCRAFT.read_mapping(root / file).items()
     ]
     named = len({sample.label for sample in listed})
     whole = AIRCRAFT if level == "variant" else replace(AIRCRAFT, classes=named)
-    return whole.gather(root, listed, ["images"], _BANNER)
+    return whole.dataset(root, listed, ["images"], _BANNER)
 
 
 AIRCRAFT = Benchmark(
@@ -40,7 +40,7 @@ AIRCRAFT = Benchmark(
     source="robots.ox.ac.uk/~vgg/data/fgvc-aircraft",
     classes=100,
     photos=10_000,
-    homes=("data", "fgvc-aircraft-2013b/data"),
+    roots=("data", "fgvc-aircraft-2013b/data"),
     recognise=lambda root: any(root.glob("images_variant_*.txt")),
     read=_read,
 )

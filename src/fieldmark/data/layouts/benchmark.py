@@ -1,13 +1,15 @@
-"""What the readers of the benchmarks share: finding a set, and saying what it lacks."""
+"""What the benchmarks' readers share: finding a data set, parsing its lists, naming its gaps."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from fieldmark.data.dataset import Dataset, Sample
 from fieldmark.data.files import walk
-from fieldmark.data.layouts.sheets import read_text
-from fieldmark.data.names import pluralise
+from fieldmark.data.layouts.text import NumberedRow, check_text, read_csv, read_lines
+from fieldmark.data.names import left_out_note
 from fieldmark.errors import FieldmarkError, truncate_list
 
 PARTIAL = "This is part of"  # how the note on an incomplete copy begins
@@ -15,12 +17,14 @@ PARTIAL = "This is part of"  # how the note on an incomplete copy begins
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
+    """A public data set: how to recognise and read its official layout, and its full size."""
+
     name: str
     title: str
     source: str  # where to get it
     classes: int
     photos: int = 0  # 0: as many as its lists name
-    homes: tuple[str, ...]  # where its archives unpack to
+    roots: tuple[str, ...]  # the folders that its archives unpack to
     recognise: Callable[[Path], bool]
     read: Callable[[Path], Dataset]
 
@@ -30,69 +34,73 @@ class Benchmark:
 
     def find(self, folder: Path) -> Path | None:
         """The set's root, if `folder` is that or the place where it was unpacked."""
-        roots = (folder / home for home in (".", *self.homes))
+        roots = (folder / root for root in (".", *self.roots))
         return next((root for root in roots if root.is_dir() and self.recognise(root)), None)
 
-    def need(self, root: Path, *names: str) -> None:
+    def error(self, cause: str) -> FieldmarkError:
+        return FieldmarkError(f"{cause}. {self.remedy}")
+
+    def require_files(self, root: Path, *names: str) -> None:
         if absent := [name for name in names if not (root / name).exists()]:
-            raise FieldmarkError(
-                f"{root} looks like {self.title} but lacks {truncate_list(absent, 8)}. "
-                f"{self.remedy}"
-            )
+            raise self.error(f"{root} looks like {self.title} but lacks {truncate_list(absent, 8)}")
 
-    def pairs(self, file: Path) -> dict[str, str]:
-        """The lines of a file of `id value`. A value may hold spaces."""
-        pairs: dict[str, str] = {}
-        for number, line in enumerate(read_text(file, self.remedy).splitlines(), start=1):
-            fields = line.strip().split(maxsplit=1)
-            if not fields:
-                continue
-            if len(fields) < 2 or fields[0] in pairs:
-                raise FieldmarkError(
-                    f"{file}, line {number}: expected a new id and a value. {self.remedy}"
-                )
-            pairs[fields[0]] = fields[1]
-        return pairs
+    @contextmanager
+    def parsing(self, file: Path) -> Iterator[None]:
+        """Report any error in the block as damage to a binary file: parsers raise all types."""
+        try:
+            yield
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise self.error(f"{file} is not a valid file of {self.title} ({cause})") from error
 
-    def gather(
+    def read_mapping(self, file: Path) -> dict[str, str]:
+        """Read a file of `id value` lines. A value may hold spaces."""
+        mapping: dict[str, str] = {}
+        for number, line in enumerate(read_lines(file, self.remedy), start=1):
+            if fields := line.strip().split(maxsplit=1):
+                if len(fields) < 2 or fields[0] in mapping:
+                    raise self.error(f"{file}, line {number}: expected a new id and a value")
+                mapping[fields[0]] = fields[1]
+        return mapping
+
+    def read_columns(self, file: Path, *columns: str) -> Iterator[NumberedRow]:
+        """Yield each row of a CSV file with its cells in these columns, which must be filled."""
+        check_text(file)
+        rows = read_csv(file)
+        _, header = next(rows, (1, list[str]()))
+        if absent := [column for column in columns if column not in header]:
+            raise self.error(f"{file} lacks the column {truncate_list(absent, 8)}")
+        indices = [header.index(column) for column in columns]
+        for line, cells in rows:
+            if len(cells) != len(header) or not all(cells[i] for i in indices):
+                raise self.error(f"{file}, line {line}: cells are missing or surplus")
+            yield line, [cells[i] for i in indices]
+
+    def dataset(
         self, root: Path, listed: Sequence[Sample], folders: Iterable[str], *notes: str
     ) -> Dataset:
         """The listed photos that `folders` hold, with notes on the rest."""
-        paths: set[str] = set()
-        for sample in listed:
-            if sample.path in paths:
-                raise FieldmarkError(f"The lists in {root} name {sample.path} twice. {self.remedy}")
-            paths.add(sample.path)
-        on_disk = {
-            f"{folder}/{name}"
-            for folder in folders
-            if (root / folder).is_dir()
-            for name in walk(root / folder)
-        }
+        paths = Counter(sample.path for sample in listed)
+        if repeated := [path for path, count in paths.items() if count > 1]:
+            raise self.error(f"The lists in {root} name {repeated[0]} twice")
+        present = [folder for folder in folders if (root / folder).is_dir()]
+        on_disk = {f"{folder}/{name}" for folder in present for name in walk(root / folder)}
         samples = tuple(sample for sample in listed if sample.path in on_disk)
         if not samples:
             such_as = f", such as {listed[0].path}" if listed else ""
-            raise FieldmarkError(f"{root} holds none of the listed photos{such_as}. {self.remedy}")
-        emptied = {sample.label for sample in listed} - {sample.label for sample in samples}
-        left_out = [
-            f"Left out {pluralise(len(items), noun)} {why}: {truncate_list(sorted(items), 3)}."
-            for items, noun, why in (
-                (paths - on_disk, "photo", "listed but absent"),
-                (on_disk - paths, "photo", "in no list"),
-                (emptied, "class", "with no photos"),
-            )
-            if items
-        ]
-        return Dataset(
-            self.name,
-            root,
-            samples,
-            (*self.shortfall(samples, len(listed)), *left_out, *notes),
-            empty=tuple(sorted(emptied)),
-            missing=tuple(sorted(paths - on_disk)),
+            raise self.error(f"{root} holds none of the listed photos{such_as}")
+        missing = tuple(sorted(paths.keys() - on_disk))
+        empty = tuple(sorted({s.label for s in listed} - {s.label for s in samples}))
+        notes = (
+            *self.partial_note(samples, len(listed)),
+            *left_out_note(missing, "photo", "listed but absent"),
+            *left_out_note(sorted(on_disk - paths.keys()), "photo", "in no list"),
+            *left_out_note(empty, "class", "with no photos"),
+            *notes,
         )
+        return Dataset(self.name, root, samples, notes, empty=empty, missing=missing)
 
-    def shortfall(self, samples: Sequence[Sample], listed: int = 0) -> list[str]:
+    def partial_note(self, samples: Sequence[Sample], listed: int = 0) -> list[str]:
         """A note, if these are not the whole set."""
         classes, photos = len({sample.label for sample in samples}), max(self.photos, listed)
         if classes >= self.classes and len(samples) >= photos:

@@ -6,8 +6,6 @@ The pictures are written once to the user's cache, so that everything else sees 
 import hashlib
 import os
 import pickle
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -23,6 +21,7 @@ from fieldmark.data.names import normalise_label, pluralise
 from fieldmark.errors import FieldmarkError
 
 _SOURCE = "cs.toronto.edu/~kriz/cifar.html"
+_BATCHES_10 = [f"data_batch_{number}" for number in range(1, 6)]
 _ARRAY_PARTS = {
     ("numpy", "ndarray"),
     ("numpy", "dtype"),
@@ -31,8 +30,8 @@ _ARRAY_PARTS = {
 }
 
 
-class _Inert:
-    """Stands in for a NumPy object, and only keeps what the pickle says about it."""
+class _ArrayStub:
+    """Replaces a NumPy object while unpickling, and only stores its pickled state."""
 
     def __init__(self, *arguments: object) -> None:
         pass
@@ -41,38 +40,29 @@ class _Inert:
         self.state = state
 
 
-class _DataOnly(pickle.Unpickler):
-    """A pickle can call only what `find_class` hands it."""
+class _RestrictedUnpickler(pickle.Unpickler):
+    """Runs no code from the file: the only callable that a pickle can get is `_ArrayStub`."""
 
     def find_class(self, module: str, name: str) -> type:
         if (module, name) not in _ARRAY_PARTS:
             raise pickle.UnpicklingError(f"it asks for {module}.{name}, which was not run")
-        return _Inert
+        return _ArrayStub
 
 
-def _read_10(root: Path) -> Dataset:
-    batches: dict[str, Split] = {f"data_batch_{number}": "train" for number in range(1, 6)}
-    batches["test_batch"] = "test"
-    return _read(CIFAR10, root, batches, "batches.meta", b"")
-
-
-def _read_100(root: Path) -> Dataset:
-    return _read(CIFAR100, root, {"train": "train", "test": "test"}, "meta", b"fine_")
-
-
-def _read(
-    benchmark: Benchmark, root: Path, batches: Mapping[str, Split], meta: str, level: bytes
-) -> Dataset:
-    benchmark.need(root, *batches, meta)
-    with _opened(benchmark, root / meta) as content:
-        names = dict(
-            enumerate(normalise_label(name.decode()) for name in content[level + b"label_names"])
-        )
+def _read(benchmark: Benchmark, root: Path, training: list[str], test: str, meta: str) -> Dataset:
+    """Read the batches with these file names. `meta` holds the class names."""
+    batches: dict[str, Split] = {**dict.fromkeys(training, "train"), test: "test"}
+    level = b"fine_" if benchmark is CIFAR100 else b""  # CIFAR-100 has coarse labels, too
+    benchmark.require_files(root, *batches, meta)
+    with benchmark.parsing(root / meta):
+        encoded = _unpickle(root / meta)[level + b"label_names"]
+        names = {number: normalise_label(name.decode()) for number, name in enumerate(encoded)}
     samples: list[Sample] = []
     pictures: dict[str, NDArray[np.uint8]] = {}
     digest = hashlib.sha256()
     for batch, split in batches.items():
-        with _opened(benchmark, root / batch) as content:
+        with benchmark.parsing(root / batch):
+            content = _unpickle(root / batch)
             labels = [names[number] for number in content[level + b"labels"]]
             _, shape, _, is_fortran, raw = content[b"data"].state
             rows = np.frombuffer(raw, np.uint8).reshape(shape, order="F" if is_fortran else "C")
@@ -94,21 +84,13 @@ def _read(
             f"Cannot unpack {benchmark.title} into {cache}: {error.strerror or error}. Make room, "
             "or set FIELDMARK_CACHE to another folder."
         ) from error
-    notes = (*benchmark.shortfall(samples), f"The pictures are unpacked in {cache}.")
+    notes = (*benchmark.partial_note(samples), f"The pictures are unpacked in {cache}.")
     return Dataset(benchmark.name, cache, tuple(samples), notes)
 
 
-@contextmanager
-def _opened(benchmark: Benchmark, file: Path) -> Iterator[Any]:
-    """A batch's content. Whatever goes wrong with it is the file's fault."""
+def _unpickle(file: Path) -> Any:
     with file.open("rb") as stream:
-        try:
-            yield _DataOnly(stream, encoding="bytes").load()
-        except Exception as error:  # a damaged pickle can raise nearly anything
-            raise FieldmarkError(
-                f"{file} is not a batch of {benchmark.title} ({type(error).__name__}: {error}). "
-                f"{benchmark.remedy}"
-            ) from error
+        return _RestrictedUnpickler(stream, encoding="bytes").load()
 
 
 def _cache() -> Path:
@@ -117,7 +99,7 @@ def _cache() -> Path:
 
 
 def _unpack(pixels: NDArray[np.uint8], folder: Path) -> None:
-    """Write what is absent. A file appears whole, so a kill or a second process does no harm."""
+    """Write the absent pictures, each atomically, so a kill or a second process does no harm."""
     folder.mkdir(parents=True, exist_ok=True)
     with os.scandir(folder) as entries:
         present = {e.name for e in entries if e.name.endswith(".png") and e.stat().st_size}
@@ -139,23 +121,23 @@ def _name(number: int) -> str:
     return f"{number:05}.png"
 
 
-CIFAR10 = Benchmark(
+CIFAR10: Benchmark = Benchmark(
     name="cifar10",
     title="CIFAR-10",
     source=_SOURCE,
     classes=10,
     photos=60_000,
-    homes=("cifar-10-batches-py",),
+    roots=("cifar-10-batches-py",),
     recognise=lambda root: any((root / n).is_file() for n in ("batches.meta", "data_batch_1")),
-    read=_read_10,
+    read=lambda root: _read(CIFAR10, root, _BATCHES_10, "test_batch", "batches.meta"),
 )
-CIFAR100 = Benchmark(
+CIFAR100: Benchmark = Benchmark(
     name="cifar100",
     title="CIFAR-100",
     source=_SOURCE,
     classes=100,
     photos=60_000,
-    homes=("cifar-100-python",),
+    roots=("cifar-100-python",),
     recognise=lambda root: sum((root / n).is_file() for n in ("train", "test", "meta")) > 1,
-    read=_read_100,
+    read=lambda root: _read(CIFAR100, root, ["train"], "test", "meta"),
 )

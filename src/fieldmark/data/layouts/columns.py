@@ -1,14 +1,13 @@
 """Finds a table's header row, and which column is which."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
-from fieldmark.data.layouts.sheets import Row
+from fieldmark.data.layouts.text import NumberedRow
 from fieldmark.data.names import normalise_label
 from fieldmark.errors import FieldmarkError, truncate_list
 
 # For each role, tiers of names: a name in an earlier tier wins, two in one tier are ambiguous.
-_NAMES = {
+_SYNONYMS = {
     "image": (
         "image",
         "images img photo picture file filename filepath path fname imagepath imagefile imagename "
@@ -29,41 +28,24 @@ _NAMES = {
         "lesionid observationid",
     ),
 }
-_TIERS = {role: [set(tier.split()) for tier in tiers] for role, tiers in _NAMES.items()}
 
 
-@dataclass(frozen=True)
-class Columns:
-    header: list[str]
-    image: int
-    label: int
-    split: int | None
-    group: int | None
+def header_score(cells: list[str], chosen: dict[str, str | None]) -> tuple[int, int]:
+    """Rank a row as the header: by how many of image and label it names, then by its width.
 
-    def notes(self) -> list[str]:
-        roles = {role: getattr(self, role) for role in _NAMES}
-        renamed = [
-            f"'{self.header[i]}' as {role}"
-            for role, i in roles.items()
-            if i is not None and _key(self.header[i]) != role
-        ]
-        unused = [name for i, name in enumerate(self.header) if name and i not in roles.values()]
-        notes = [f"Read column {', '.join(renamed)}."] if renamed else []
-        return notes + ([f"Columns not used: {truncate_list(unused, 8)}."] if unused else [])
-
-
-def likeness(cells: list[str], chosen: dict[str, str | None]) -> tuple[int, int]:
-    """How much a row looks like the header: of image and label, how many it names; its width."""
+    Rows that name both rank equally, so that the first of them wins.
+    """
     named = sum(bool(_candidates(cells, role, chosen[role])) for role in ("image", "label"))
     width = sum(map(bool, cells))
     return (named if width > 1 else 0), (0 if named == 2 else width)
 
 
-def identify(file: Path, header: Row, chosen: dict[str, str | None]) -> Columns:
+def find_columns(file: Path, header: NumberedRow, chosen: dict[str, str | None]) -> dict[str, int]:
+    """Map each role to its column. `chosen` has the user's name, or None, for required roles."""
     line, cells = header
     found: dict[str, int] = {}
     # The user's choices come first, so that no other role can claim those columns.
-    for role in sorted(_NAMES, key=lambda role: not chosen.get(role)):
+    for role in sorted(_SYNONYMS, key=lambda role: not chosen.get(role)):
         free = ["" if i in found.values() else name for i, name in enumerate(cells)]
         matches = _candidates(free, role, chosen.get(role))
         flags = f"--set {role}_column=NAME (--{role}-column NAME in check and evaluate)"
@@ -82,15 +64,23 @@ def identify(file: Path, header: Row, chosen: dict[str, str | None]) -> Columns:
                 f"{truncate_list([repr(cell[:40]) for cell in cells if cell], 12)}. The table "
                 f"needs a header row. Head the {role} column '{role}'{setting}."
             )
-    return Columns(cells, found["image"], found["label"], found.get("split"), found.get("group"))
+    return {role: found[role] for role in _SYNONYMS if role in found}
+
+
+def column_notes(header: list[str], columns: dict[str, int]) -> list[str]:
+    renamed = [f"'{header[i]}' as {role}" for role, i in columns.items() if _key(header[i]) != role]
+    unused = [name for i, name in enumerate(header) if name and i not in columns.values()]
+    notes = [f"Read column {', '.join(renamed)}."] if renamed else []
+    return notes + ([f"Columns not used: {truncate_list(unused, 8)}."] if unused else [])
 
 
 def _candidates(cells: list[str], role: str, chosen: str | None) -> list[int]:
     if chosen and chosen in cells:
         return [i for i, cell in enumerate(cells) if cell == chosen]
     keys = [_key(cell) for cell in cells]
-    for tier in [{_key(chosen)}] if chosen else _TIERS[role]:
-        if matches := [i for i, key in enumerate(keys) if key and key in tier]:
+    for tier in [_key(chosen)] if chosen else _SYNONYMS[role]:
+        names = set(tier.split())
+        if matches := [i for i, key in enumerate(keys) if key in names]:
             return matches
     return []
 

@@ -1,12 +1,10 @@
 """ISIC 2018 task 3, whose training set is HAM10000 (Tschandl, Rosendahl and Kittler, 2018)."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from fieldmark.data.dataset import Dataset, Sample, Split
 from fieldmark.data.layouts.benchmark import Benchmark
-from fieldmark.data.layouts.records import records
-from fieldmark.errors import FieldmarkError, truncate_list
+from fieldmark.errors import truncate_list
 
 _STEM = "ISIC2018_Task3_"
 _PARTS: dict[Split, str] = {"train": "Training", "val": "Validation", "test": "Test"}
@@ -22,43 +20,41 @@ def _read(root: Path) -> Dataset:
         folder, truth = f"{_STEM}{part}_Input", f"{_STEM}{part}_GroundTruth"
         table = f"{truth}/{truth}.csv" if (root / truth).is_dir() else f"{truth}.csv"
         if split == "train":
-            ISIC.need(root, table, folder)
+            ISIC.require_files(root, table, folder)
         elif not (root / table).is_file():
             notes.append(f"No {part.lower()} split: {table} is absent. It is at {ISIC.source}.")
             continue
-        labels = dict(_diagnoses(root / table))
+        labels = _diagnoses(root / table)
         lesions = _lesions(root, labels) if split == "train" else {}
         folders.append(folder)
         listed += (
             Sample(f"{folder}/{image}.jpg", label, split, lesions.get(image))
             for image, label in labels.items()
         )
-    return ISIC.gather(root, listed, folders, *notes)
+    return ISIC.dataset(root, listed, folders, *notes)
 
 
-def _diagnoses(file: Path) -> Iterator[tuple[str, str]]:
-    seen = set()
-    for line, (image, *cells) in records(file, ("image", *_DIAGNOSES), ISIC.remedy):
-        marks = [cell.removesuffix(".0") for cell in cells]
-        if image in seen or sorted(marks) != ["0"] * (len(marks) - 1) + ["1"]:
-            raise FieldmarkError(
-                f"{file}, line {line}: expected a new image with exactly one diagnosis. "
-                f"{ISIC.remedy}"
-            )
-        seen.add(image)
-        yield image, _DIAGNOSES[marks.index("1")]
+def _diagnoses(file: Path) -> dict[str, str]:
+    """Each image's label, from a one-hot table."""
+    labels = {}
+    for line, (image, *cells) in ISIC.read_columns(file, "image", *_DIAGNOSES):
+        one_hot = [cell.removesuffix(".0") for cell in cells]
+        if image in labels or sorted(one_hot) != ["0"] * (len(one_hot) - 1) + ["1"]:
+            raise ISIC.error(f"{file}, line {line}: expected a new image and exactly one diagnosis")
+        labels[image] = _DIAGNOSES[one_hot.index("1")]
+    return labels
 
 
 def _lesions(root: Path, images: dict[str, str]) -> dict[str, str]:
-    """Without them, photos of one lesion would land in both training and validation."""
+    """Each image's lesion, which is its group: one lesion must not be in both train and val."""
     file, column = root / _LESIONS, "image"
     if not file.is_file() and (metadata := sorted(root.glob("HAM10000_metadata*.csv"))):
         file, column = metadata[0], "image_id"
-    ISIC.need(root, file.name)
-    rows = records(file, (column, "lesion_id"), ISIC.remedy)
+    ISIC.require_files(root, file.name)
+    rows = ISIC.read_columns(file, column, "lesion_id")
     lesions = {image: lesion for _, (image, lesion) in rows}
     if unknown := [image for image in images if image not in lesions]:
-        raise FieldmarkError(f"{file} names no lesion for {truncate_list(unknown)}. {ISIC.remedy}")
+        raise ISIC.error(f"{file} names no lesion for {truncate_list(unknown)}")
     return lesions
 
 
@@ -68,7 +64,7 @@ ISIC = Benchmark(
     source="challenge.isic-archive.com",
     classes=7,
     photos=10_015,
-    homes=("isic2018",),
+    roots=("isic2018",),
     recognise=lambda root: any(root.glob(f"{_STEM}*")),
     read=_read,
 )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fieldmark.data.dataset import Dataset, Sample, Split
 from fieldmark.data.files import is_photo
-from fieldmark.data.layouts.sheets import check_text
+from fieldmark.data.layouts.text import check_text, read_lines
 from fieldmark.data.names import SPLIT_NAMES, normalise_label, pluralise
 from fieldmark.errors import FieldmarkError, truncate_list
 
@@ -28,12 +28,11 @@ def is_list(file: Path) -> bool:
     return len(first) == 2 and is_photo(first[0])
 
 
-def entries(file: Path, remedy: str = _REMEDY) -> Iterator[tuple[int, str, str]]:
+def read_entries(file: Path, remedy: str = _REMEDY) -> Iterator[tuple[int, str, str]]:
     """Each line's number, path and label. A path may hold spaces."""
     check_text(file)
-    for number, line in enumerate(file.read_text("utf-8-sig").split("\n"), start=1):
-        fields = line.strip().rsplit(maxsplit=1)
-        if not fields:
+    for number, line in enumerate(read_lines(file), start=1):
+        if not (fields := line.strip().rsplit(maxsplit=1)):
             continue
         if len(fields) < 2 or not is_photo(fields[0]):
             raise FieldmarkError(f"{file}, line {number}: expected a photo and a label. {remedy}")
@@ -44,7 +43,7 @@ def read(file: Path) -> Dataset:
     lists = _with_siblings(file)
     found: dict[str, tuple[Sample, str]] = {}
     for each, split in lists.items():
-        for number, path, label in entries(each):
+        for number, path, label in read_entries(each):
             sample, place = Sample(path, label, split), f"{each.name} line {number}"
             first, first_place = found.setdefault(path, (sample, place))
             if first != sample:
@@ -70,7 +69,7 @@ def read(file: Path) -> Dataset:
 
 
 def _with_siblings(file: Path) -> dict[Path, Split]:
-    """A training list brings the validation and test lists beside it."""
+    """The list's split and, for a training list, the validation and test lists beside it."""
     match = _NAME.fullmatch(file.name)
     lists = {file: SPLIT_NAMES[match[2].lower()] if match else "train"}
     if match and lists[file] == "train":

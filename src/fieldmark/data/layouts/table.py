@@ -1,28 +1,32 @@
 """A table with a row for each photo."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from itertools import islice
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from fieldmark.data.dataset import Dataset, Sample, Split
+from fieldmark.data.dataset import Dataset, Sample
 from fieldmark.data.files import listing
-from fieldmark.data.layouts.columns import Columns, identify, likeness
-from fieldmark.data.layouts.locate import Locator, rebase
-from fieldmark.data.layouts.merges import Merge, fill_merged
-from fieldmark.data.layouts.sheets import ErrorCell, Row, check_text, text_rows, workbook_rows
-from fieldmark.data.names import normalise_label, pluralise, split_named
+from fieldmark.data.layouts.columns import column_notes, find_columns, header_score
+from fieldmark.data.layouts.paths import PathResolver, rebase
+from fieldmark.data.layouts.text import NumberedRow, check_text, read_csv
+from fieldmark.data.layouts.workbook import ErrorCell, read_workbook
+from fieldmark.data.names import left_out_note, normalise_label, split_named
 from fieldmark.errors import FieldmarkError, truncate_list
 
-_HEADER_WITHIN = 50  # rows
+_MAX_HEADER_ROW = 50
 
 
 class Fault(NamedTuple):
+    """One way in which a row can be unusable."""
+
     cause: str
     remedy: str
-    kind: str = "bad-row"  # of the finding that `check` makes of it
+    kind: str = "bad-row"  # the kind of finding under which `check` reports it
 
 
 _WIDE = Fault(
@@ -52,7 +56,9 @@ class FaultyRows(FieldmarkError):
     faults: _Faults
 
 
-class _Entry(NamedTuple):
+class _Annotation(NamedTuple):
+    """What one row says, before its path and split are looked up."""
+
     line: int
     image: str
     label: str
@@ -69,21 +75,17 @@ def find(folder: Path) -> list[Path]:
 
 def read(file: Path, image_column: str | None, label_column: str | None) -> Dataset:
     chosen = {"image": image_column, "label": label_column}
-    header, rows, merges, notes = _open(file, chosen)
-    columns = identify(file, header, chosen)
-    if merges:
-        rows = list(rows)
-        used = (columns.image, columns.label, columns.split, columns.group)
-        fill_merged(file, rows, merges, [column for column in used if column is not None])
-    faults: _Faults = {}
-    entries = list(_entries(rows, columns, faults))
+    header, columns, rows, notes = _open(file, chosen)
+    faults: _Faults = defaultdict(list)
+    annotations = list(_annotations(rows, columns, len(header), faults))
     notes += [
         f"The {role} column is empty. If it holds formulas, save the file in a spreadsheet program."
         for role in ("split", "group")
-        if getattr(columns, role) is not None and not any(getattr(e, role) for e in entries)
+        if role in columns and not any(getattr(row, role) for row in annotations)
     ]
-    samples, more_notes = _samples(file.parent, entries, faults)
-    dataset = Dataset("table", file.parent, samples, (*notes, *columns.notes(), *more_notes))
+    notes += column_notes(header, columns)
+    samples = _samples(file.parent, annotations, faults, notes)
+    dataset = Dataset("table", file.parent, samples, tuple(notes))
     if faults:
         found = [
             f"{fault.cause}: {truncate_list([where for where, _ in places])}. {fault.remedy}"
@@ -99,111 +101,102 @@ def read(file: Path, image_column: str | None, label_column: str | None) -> Data
 
 def _open(
     file: Path, chosen: dict[str, str | None]
-) -> tuple[Row, Iterable[Row], list[Merge], list[str]]:
-    """The header and what is below it, from the sheet or separator that shows a header best."""
-    suffix = file.suffix.lower()
-    if suffix in (".xlsx", ".xlsm"):
-        sheets, merges = workbook_rows(file)
-        heads = {name: rows[:_HEADER_WITHIN] for name, rows in sheets.items()}
-    elif suffix in (".csv", ".tsv", ".txt", ".tab"):
+) -> tuple[list[str], dict[str, int], Iterable[NumberedRow], list[str]]:
+    """Return the header, each role's column, the rows below the header, and notes.
+
+    Of a workbook's sheets, or of a text file's possible delimiters, the best header decides.
+    """
+    sheets = {}
+    if file.suffix.lower() in (".xlsx", ".xlsm"):
+        sheets = read_workbook(file)
+        heads = {name: _head(sheet.rows.items()) for name, sheet in sheets.items()}
+    elif file.suffix.lower() in (".csv", ".tsv", ".txt", ".tab"):
         check_text(file)
-        sheets, merges = {}, {}
-        heads = {mark: _head(text_rows(file, mark)) for mark in ",;\t"}
+        heads = {delimiter: _head(read_csv(file, delimiter)) for delimiter in ",;\t"}
     else:
         raise FieldmarkError(
             f"{file} is not a CSV, TSV or xlsx table. Save a table in one of those formats, "
             "unpack an archive, or give the folder that holds the class folders."
         )
-
-    candidates = [(key, row) for key, rows in heads.items() for row in rows]
+    candidates = [(key, *row) for key, head in heads.items() for row in head]
     if not candidates:
         raise FieldmarkError(
             f"{file} has no readable rows. It needs a header (image,label) and a row for each "
             "photo, with quotes that match."
         )
-    key, header = max(candidates, key=lambda candidate: likeness(candidate[1][1], chosen))
-    rows = sheets[key] if sheets else text_rows(file, key)
-    unread = [f"'{name}'" for name in sheets if name != key and sheets[name]]
+    key, line, header = max(candidates, key=lambda candidate: header_score(candidate[2], chosen))
+    columns = find_columns(file, (line, header), chosen)
+    if sheets:
+        sheets[key].fill_merged(file, line, columns.values())
+    rows = sheets[key].rows.items() if sheets else read_csv(file, key)
+    unread = [f"'{name}'" for name in sheets if name != key and sheets[name].rows]
     notes = [f"Read the sheet '{key}', not {truncate_list(unread)}."] if unread else []
-    below = [merge for merge in merges.get(key, ()) if merge.top > header[0]]
-    return header, (row for row in rows if row[0] > header[0]), below, notes
+    return header, columns, (row for row in rows if row[0] > line), notes
 
 
-def _head(rows: Iterator[Row]) -> list[Row]:
-    head = []
-    try:
-        for row in islice(rows, _HEADER_WITHIN):
-            head.append(row)
-    except FieldmarkError:
-        pass  # a wrong separator breaks quoting; under the right one, the full read reports it
-    return head
+def _head(rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
+    # A wrong delimiter can break the quoting. Under the right one, the full read reports that.
+    with suppress(FieldmarkError):
+        yield from islice(rows, _MAX_HEADER_ROW)
 
 
-def _entries(rows: Iterable[Row], columns: Columns, faults: _Faults) -> Iterator[_Entry]:
-    width = len(columns.header)
-    wanted = (columns.image, columns.label, columns.split, columns.group)
-    pick = itemgetter(*(-1 if i is None else i for i in wanted))  # the padding, for no column
+def _annotations(
+    rows: Iterable[NumberedRow], columns: dict[str, int], width: int, faults: _Faults
+) -> Iterator[_Annotation]:
+    """Yield the rows whose cells are complete, and add the others to `faults`."""
+    # A role without a column reads the last cell of the padding, which is empty.
+    pick = itemgetter(*(columns.get(role, -1) for role in ("image", "label", "split", "group")))
     padding = [""] * width
-    tidied = cache(normalise_label)
+    normalise = cache(normalise_label)
     for line, cells in rows:
         image, label, split, group = pick(cells + padding)
         if any(cells[width:]):
-            faults.setdefault(_WIDE, []).append((f"line {line}", ""))
+            faults[_WIDE].append((f"line {line}", ""))
         elif not image:
-            faults.setdefault(_NO_IMAGE, []).append((f"line {line}", ""))
-        elif not tidied(label):
-            faults.setdefault(_NO_LABEL, []).append((f"line {line} ({image})", image))
+            faults[_NO_IMAGE].append((f"line {line}", ""))
+        elif not normalise(label):
+            faults[_NO_LABEL].append((f"line {line} ({image})", image))
         elif isinstance(split, ErrorCell) or isinstance(group, ErrorCell):
-            faults.setdefault(_ERROR, []).append((f"line {line} ({image})", image))
+            faults[_ERROR].append((f"line {line} ({image})", image))
         else:
             path = image.replace("\\", "/")
-            yield _Entry(line, path, tidied(label), tidied(split), tidied(group))
+            yield _Annotation(line, path, normalise(label), normalise(split), normalise(group))
 
 
 def _samples(
-    root: Path, entries: list[_Entry], faults: _Faults
-) -> tuple[tuple[Sample, ...], list[str]]:
-    locator = Locator(root)
-    paths, notes = rebase(locator, [entry.image for entry in entries])
-    splits: dict[str, Split | None] = {
-        name: split_named(name) for name in {e.split for e in entries}
-    }
+    root: Path, annotations: list[_Annotation], faults: _Faults, notes: list[str]
+) -> tuple[Sample, ...]:
+    """Match the rows with files, one sample for each file. Adds to `faults` and `notes`."""
+    resolver = PathResolver(root)
+    paths = rebase(resolver, [row.image for row in annotations], notes)
+    splits = {name: split_named(name) for name in {row.split for row in annotations}}
     if "" in splits and "train" not in splits.values():  # only the held-out rows are marked
         splits[""] = "train"
         if len(splits) > 1:
             notes.append("Rows with an empty split are training photos.")
 
-    kept: dict[str, tuple[int, Sample]] = {}
+    kept: dict[str, tuple[int, Sample]] = {}  # by real path: the file's first line and sample
     repeats = []
-    for entry, path in zip(entries, paths, strict=True):
-        found, split = locator.find(path), splits[entry.split]
+    for row, path in zip(annotations, paths, strict=True):
+        found, split = resolver.find(path), splits[row.split]
         if split is None:
-            faults.setdefault(_SPLIT, []).append((f"line {entry.line} ('{entry.split}')", path))
+            faults[_SPLIT].append((f"line {row.line} ('{row.split}')", path))
         if len(found) != 1:
-            where = f"line {entry.line} ({' or '.join(found) or path})"
-            faults.setdefault(_SEVERAL if found else _MISSING, []).append((where, path))
+            where = f"line {row.line} ({' or '.join(found) or path})"
+            faults[_SEVERAL if found else _MISSING].append((where, path))
         elif split is not None:
-            sample = Sample(found[0], entry.label, split, entry.group or None)
-            line, first = kept.setdefault(locator.identity(sample.path), (entry.line, sample))
-            if line != entry.line:
-                repeats.append(f"line {entry.line}")
-                _compare(first, sample, f"lines {line} and {entry.line}", faults)
-
-    if repeats:
-        notes.append(
-            f"Left out {pluralise(len(repeats), 'repeated row')}: {truncate_list(repeats)}."
-        )
-    if unlisted := locator.unlisted(kept):
-        notes.append(
-            f"Left out {pluralise(len(unlisted), 'photo')} that the table does not list: "
-            f"{truncate_list(unlisted, 3)}."
-        )
-    return tuple(sample for _, sample in kept.values()), notes
+            sample = Sample(found[0], row.label, split, row.group or None)
+            line, first = kept.setdefault(resolver.real_path(sample.path), (row.line, sample))
+            if line != row.line:
+                repeats.append(f"line {row.line}")
+                _add_conflicts(first, sample, f"lines {line} and {row.line}", faults)
+    notes += left_out_note(repeats, "repeated row", limit=5)
+    notes += left_out_note(resolver.unlisted(kept), "photo", "that the table does not list")
+    return tuple(sample for _, sample in kept.values())
 
 
-def _compare(first: Sample, again: Sample, lines: str, faults: _Faults) -> None:
+def _add_conflicts(first: Sample, again: Sample, lines: str, faults: _Faults) -> None:
     for field, fault in _CONFLICT.items():
         one, other = getattr(first, field) or "", getattr(again, field) or ""
         if one != other:
-            where = f"{lines} ({first.path}: '{one}', '{other}')"
-            faults.setdefault(fault, []).append((where, first.path))
+            faults[fault].append((f"{lines} ({first.path}: '{one}', '{other}')", first.path))

@@ -7,29 +7,29 @@ from typing import NamedTuple
 
 from fieldmark.data.dataset import Dataset, Sample, Split
 from fieldmark.data.layouts.benchmark import Benchmark
-from fieldmark.data.layouts.lists import entries
+from fieldmark.data.layouts.lists import read_entries
 from fieldmark.data.names import normalise_label
 
 
 class _Part(NamedTuple):
-    lists: str  # up to the split's name
-    prefix: str  # of the listed paths
+    """One set of lists: the vegetables, the fruits or both."""
+
+    lists: str  # a list's path, up to the split's name
+    prefix: str  # to put before each listed path
     folders: tuple[str, ...]
     classes: int
 
 
 _VEGETABLES = _Part("veg200_lists/veg_", "veg200_images/", ("veg200_images",), 200)
 _FRUITS = _Part("fru92_lists/fru_", "fru92_images/", ("fru92_images",), 92)
-_JOINT = [
-    _Part(lists, "", ("veg200_images", "fru92_images"), 292)
-    for lists in ("vegfru_", "vegfru_list/vegfru_")
-]
+_FOLDERS = (*_VEGETABLES.folders, *_FRUITS.folders)
+_JOINT = [_Part(lists, "", _FOLDERS, 292) for lists in ("vegfru_", "vegfru_list/vegfru_")]
 _PARTS = (*_JOINT, _VEGETABLES, _FRUITS)
 _SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
 def read_list(file: Path) -> Dataset | None:
-    """A training list chooses the vegetables, the fruits or both."""
+    """Read by a training list, whose name selects the vegetables, the fruits or both."""
     for part in reversed(_PARTS):
         if file.match(f"{part.lists}train.txt"):
             return _read_parts(file.parents[part.lists.count("/")], [part])
@@ -37,15 +37,7 @@ def read_list(file: Path) -> Dataset | None:
 
 
 def _present(root: Path) -> list[_Part]:
-    return [
-        part
-        for part in _PARTS
-        if any((root / f"{part.lists}{split}.txt").is_file() for split in _SPLITS)
-    ]
-
-
-def _recognise(root: Path) -> bool:
-    return bool(_present(root)) or any((root / name).is_dir() for name in _JOINT[0].folders)
+    return [p for p in _PARTS if any((root / f"{p.lists}{s}.txt").is_file() for s in _SPLITS)]
 
 
 def _read(root: Path) -> Dataset:
@@ -57,22 +49,22 @@ def _read_parts(root: Path, parts: list[_Part]) -> Dataset:
     rows: list[tuple[str, str, Split]] = []
     folders_of: dict[str, Counter[str]] = defaultdict(Counter)
     for part in parts:
-        VEGFRU.need(root, f"{part.lists}train.txt", f"{part.lists}test.txt")
+        VEGFRU.require_files(root, f"{part.lists}train.txt", f"{part.lists}test.txt")
         for split in _SPLITS:
             if (file := root / f"{part.lists}{split}.txt").is_file():
-                for _, path, number in entries(file, VEGFRU.remedy):
+                for _, path, number in read_entries(file, VEGFRU.remedy):
                     key = part.prefix[:3] + number  # the fruits' numbers start again at 0
                     rows.append((part.prefix + path, key, split))
                     folders_of[key][normalise_label(PurePosixPath(path).parent.name)] += 1
 
-    # The lists' numbers decide the classes. A folder only lends its name.
+    # The numbers in the lists define the classes. Each is named after its commonest folder.
     names = {key: folders.most_common(1)[0][0] for key, folders in folders_of.items()}
     uses = Counter(names.values())
     labels = {key: name if uses[name] == 1 else f"{name} {key}" for key, name in names.items()}
     listed = [Sample(path, labels[key], split) for path, key, split in rows]
     whole = replace(VEGFRU, classes=sum(part.classes for part in parts))
     note = f"Read {' and '.join(f'{part.lists}*.txt' for part in parts)}."
-    return whole.gather(root, listed, [name for part in parts for name in part.folders], note)
+    return whole.dataset(root, listed, [name for part in parts for name in part.folders], note)
 
 
 VEGFRU = Benchmark(
@@ -80,7 +72,7 @@ VEGFRU = Benchmark(
     title="VegFru",
     source="github.com/ustc-vim/vegfru",
     classes=292,
-    homes=("vegfru",),
-    recognise=_recognise,
+    roots=("vegfru",),
+    recognise=lambda root: bool(_present(root)) or any((root / f).is_dir() for f in _FOLDERS),
     read=_read,
 )
