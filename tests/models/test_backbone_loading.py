@@ -13,7 +13,13 @@ from torch.testing import assert_close
 
 from fieldmark.errors import FieldmarkError
 from fieldmark.models import hub
-from fieldmark.models.loading import BackboneSpec, build_backbone, canonical_name, load_backbone
+from fieldmark.models.loading import (
+    BackboneSpec,
+    build_backbone,
+    canonical_name,
+    load_backbone,
+    resolve_backbone,
+)
 from tests.support import seeded, tiny_weights
 
 IMAGES = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
@@ -74,12 +80,23 @@ def test_a_file_name_becomes_absolute(tmp_path, monkeypatch):
         ("resnet18", {"architecture": "resnet50"}, "is for a weights file"),
         ("resnet18", {"size": 0}, "from 16 to 2048"),
         ("resnet18", {"size": 100_000}, "from 16 to 2048"),
+    ],
+)
+@pytest.mark.parametrize("function", [load_backbone, resolve_backbone])
+def test_a_bad_request_names_its_cause(offline, function, name, settings, message):
+    with pytest.raises(FieldmarkError, match=message):
+        function(name, **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
         ("resnet18", {}, "not cached and could not be downloaded"),
         ("dinov2-small", {}, "not cached.*facebook/dinov2-small"),
         ("densenet121", {"size": 16, "pretrained": False}, "cannot take pictures of 16 px"),
     ],
 )
-def test_a_bad_request_names_its_cause(offline, name, settings, message):
+def test_a_failed_load_names_its_cause(offline, name, settings, message):
     with pytest.raises(FieldmarkError, match=message):
         load_backbone(name, **settings)
 
@@ -160,10 +177,20 @@ def test_checkpoints_load_as_people_save_them(tmp_path, cnn_weights, name, wrap)
         (lambda w: {"model": w, "rate": Fraction(1, 3)}, r"run code.*\(fractions.Fraction\)"),
     ],
 )
-def test_a_file_that_does_not_fit_is_refused(tmp_path, cnn_weights, change, message):
+@pytest.mark.parametrize("function", [load_backbone, resolve_backbone])
+def test_a_file_that_does_not_fit_is_refused(tmp_path, cnn_weights, function, change, message):
     torch.save(change(cnn_weights), tmp_path / "weights.pth")
     with pytest.raises(FieldmarkError, match=f"weights.pth.*{message}"):
-        load_backbone(str(tmp_path / "weights.pth"), architecture="test_resnet")
+        function(str(tmp_path / "weights.pth"), architecture="test_resnet")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_code_is_refused_in_older_formats_too(tmp_path):
+    torch.save(Fraction(1, 3), tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    torch.jit.save(torch.jit.script(torch.nn.Linear(2, 2)), tmp_path / "script.pt")
+    for name, cause in [("old.pth", "pickled objects"), ("script.pt", "TorchScript")]:
+        with pytest.raises(FieldmarkError, match=f"run code.*{cause}"):
+            load_backbone(str(tmp_path / name), architecture="test_resnet")
 
 
 @pytest.mark.parametrize("name", ["weights.pth", "weights.safetensors"])

@@ -84,12 +84,14 @@ def probe(model: Any, size: int) -> Anatomy:
         map_dim=map_dim,
         prefix_tokens=prefix_tokens,
         pool_is_map_mean=is_mean,
-        is_transformer=any(
-            hasattr(module, "num_heads")
-            for block in blocks
-            for module in model.get_submodule(block).modules()
-        ),
+        is_transformer=has_attention_blocks(model),
     )
+
+
+def has_attention_blocks(model: nn.Module) -> bool:
+    """Whether `model` counts as a transformer. Needs no forward pass, and so no real weights."""
+    blocks = map(model.get_submodule, _blocks(model))
+    return any(hasattr(module, "num_heads") for block in blocks for module in block.modules())
 
 
 def _blocks(module: nn.Module, path: str = "") -> Iterator[str]:

@@ -16,81 +16,87 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.models.anatomy import probe
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.names import Architecture, describe
-from fieldmark.models.spec import BackboneSpec, InputConfig
+from fieldmark.models.spec import BackboneSpec
 
-SMALLEST, LARGEST = 16, 2048  # input sides, in pixels
+MIN_SIZE, MAX_SIZE = 16, 2048  # input sides, in pixels
 
-# The timm modules whose models take `dynamic_img_size`.
+# The timm modules whose models take `dynamic_img_size`, and those that take `weight_init="skip"`.
 _RESIZABLE_VITS = ("vision_transformer", "vision_transformer_hybrid", "deit", "eva")
+_CAN_SKIP_INIT = ("vision_transformer", "vision_transformer_hybrid", "swin_transformer")
 
 
-def spec_for(architecture: str, size: int | None) -> BackboneSpec:
+def make_spec(architecture: str, size: int | None) -> BackboneSpec:
+    """A spec with a checked size; None means the size that the weights expect."""
     if size is None:
-        size = describe(architecture).config["input_size"][-1]
-    if not isinstance(size, int) or not SMALLEST <= size <= LARGEST:
-        raise FieldmarkError(f"The size must be from {SMALLEST} to {LARGEST} pixels, not {size!r}.")
+        size = describe(architecture).inputs.size
+    if not isinstance(size, int) or not MIN_SIZE <= size <= MAX_SIZE:
+        raise FieldmarkError(
+            f"The size must be from {MIN_SIZE} to {MAX_SIZE} pixels, not {size!r}."
+        )
     return BackboneSpec(architecture, size)
 
 
-def create(spec: BackboneSpec, **arguments: Any) -> tuple[Any, BackboneSpec]:
-    """The timm model, and the spec with its size rounded to whole tokens."""
+def create_model(
+    spec: BackboneSpec, *, skip_init: bool = False, **arguments: Any
+) -> tuple[Any, BackboneSpec]:
+    """The timm model, and the spec with its size rounded to whole tokens.
+
+    `skip_init` may leave parameters uninitialised, for a caller that loads all of them.
+    """
     architecture = describe(spec.architecture)
     settings = {**architecture.arguments, **arguments}
-    if _is_resizable_vit(architecture):
+    if skip_init and _timm_module(architecture) in _CAN_SKIP_INIT:
+        settings["weight_init"] = "skip"
+    if _timm_module(architecture) in _RESIZABLE_VITS:
         settings |= {"img_size": spec.size, "dynamic_img_size": True}
     elif architecture.config["fixed_input_size"]:
         settings["img_size"] = (spec.size, spec.size)
     # timm's resizing of Swin's tables sets off warnings about torch's internals.
-    with _blaming_size(spec, when="img_size" in settings), catch_warnings(action="ignore"):
+    with _as_size_error(spec, when="img_size" in settings), catch_warnings(action="ignore"):
         model = timm.create_model(architecture.timm_name, **settings)
     token = _token_size(model)
     if token and spec.size % token:
-        tokens = min(max(1, (spec.size + token // 2) // token), LARGEST // token)
-        return create(replace(spec, size=tokens * token), **arguments)
-    if architecture.origin and architecture.origin.same_padding:
+        tokens = min(max(1, (spec.size + token // 2) // token), MAX_SIZE // token)
+        return create_model(replace(spec, size=tokens * token), skip_init=skip_init, **arguments)
+    if architecture.checkpoint_format and architecture.checkpoint_format.same_padding:
         _pad_same(model)
     return model, spec
 
 
-def assemble(model: Any, spec: BackboneSpec, *, has_classifier: bool = False) -> Backbone:
+def wrap_model(model: Any, spec: BackboneSpec, *, has_classifier: bool = False) -> Backbone:
     """Take the classifier off `model`, and keep it as the source head if it was trained."""
     architecture = describe(spec.architecture)
-    config, is_resizable_vit = architecture.config, _is_resizable_vit(architecture)
+    is_resizable_vit = _timm_module(architecture) in _RESIZABLE_VITS
     classifier = model.get_classifier() if has_classifier else None
     model.reset_classifier(0)
 
-    # A model that is known to take every size gets a tiny picture. For others, this is the test.
+    # Tracing at the real size checks that size. Models known to take any are traced at a tiny one.
     token, size = _token_size(model), spec.size
     if type(model) is ResNet:
         size = 32
     elif token and is_resizable_vit:
         size = 2 * token
-    with _blaming_size(spec):
+    with _as_size_error(spec):
         anatomy = probe(model.eval(), size)
 
-    inputs = InputConfig(
-        size=spec.size,
-        mean=tuple(map(float, config["mean"])),
-        std=tuple(map(float, config["std"])),
-        interpolation=config["interpolation"],
-    )
     return Backbone(
         model,
         anatomy,
         spec,
-        inputs,
+        replace(architecture.inputs, size=spec.size),
         source_head=_as_linear(classifier, anatomy.dim),
         token_size=token,
-        any_size=is_resizable_vit or not config["fixed_input_size"],
+        any_size=is_resizable_vit or not architecture.config["fixed_input_size"],
     ).eval()
 
 
 @contextmanager
-def _blaming_size(spec: BackboneSpec, when: bool = True) -> Iterator[None]:
+def _as_size_error(spec: BackboneSpec, when: bool = True) -> Iterator[None]:
+    """Report a failure inside timm as a wrong size, unless the size is the model's own."""
     try:
         yield
     except (AssertionError, IndexError, RuntimeError, ValueError, ZeroDivisionError) as error:
-        own = spec_for(spec.architecture, None).size
+        own = make_spec(spec.architecture, None).size
         if not when or spec.size == own:
             raise
         raise FieldmarkError(
@@ -98,9 +104,8 @@ def _blaming_size(spec: BackboneSpec, when: bool = True) -> Iterator[None]:
         ) from error
 
 
-def _is_resizable_vit(architecture: Architecture) -> bool:
-    constructor = timm.model_entrypoint(architecture.timm_name)
-    return constructor.__module__.rpartition(".")[2] in _RESIZABLE_VITS
+def _timm_module(architecture: Architecture) -> str:
+    return timm.model_entrypoint(architecture.timm_name).__module__.rpartition(".")[2]
 
 
 def _token_size(model: Any) -> int | None:

@@ -1,29 +1,30 @@
 """The names of backbones and architectures."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import timm
 
 from fieldmark.errors import FieldmarkError, suggest, truncate_list
-from fieldmark.models.origins import ORIGINS, Origin
+from fieldmark.models.cards import short_names
+from fieldmark.models.self_supervised import DEFAULT_INPUTS, FORMATS, CheckpointFormat
+from fieldmark.models.spec import InputConfig
 
 WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".pth.tar", ".ckpt")
-DINOV2 = {
-    f"dinov2-{size}": f"vit_{size}_patch14_dinov2.lvd142m" for size in ("small", "base", "large")
-}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
     """What a canonical architecture name stands for."""
 
     timm_name: str
-    config: Mapping[str, Any]  # timm's pretrained config: input, classifier's name, source
-    arguments: Mapping[str, Any] = field(default_factory=dict)  # for `timm.create_model`
-    origin: Origin | None = None
+    config: Mapping[str, Any]  # timm's pretrained config: the classifier's name, the source
+    inputs: InputConfig  # at the default size
+    arguments: Mapping[str, Any]  # for `timm.create_model`
+    checkpoint_format: CheckpointFormat | None
+    repository: str | None  # on the hub, where the weights are not timm's
 
 
 def canonical_name(name: str) -> str:
@@ -43,33 +44,45 @@ def is_file_name(name: str) -> bool:
 def canonical_architecture(name: str) -> str:
     """`dinov2-small`, `resnet50.a1_in1k` or `byol-resnet50`, say. Looks at no file."""
     typed = name.strip().lower().removeprefix("timm/")
-    if (short := typed.removeprefix("facebook/")) in DINOV2:
-        return short
-    origin, _, rest = typed.partition("-")
-    if origin in ORIGINS and rest:
-        return with_origin(origin, _timm_name(rest, name))
+    for short, card in short_names().items():
+        if typed == short or typed == (card.repository or short).format(name=short).lower():
+            return short
+    project, _, rest = typed.partition("-")
+    if project in FORMATS and rest:
+        return with_prefix(project, _timm_name(rest, name))
     return _timm_name(typed, name)
 
 
-def with_origin(origin: str, timm_name: str) -> str:
-    return f"{origin}-{timm_name.partition('.')[0]}"
+def with_prefix(project: str, timm_name: str) -> str:
+    """The architecture of a self-supervised project's checkpoint, such as `byol-resnet50`."""
+    return f"{project}-{timm_name.partition('.')[0]}"
 
 
 def describe(architecture: str) -> Architecture:
-    usual_input = {"input_size": (3, 224, 224)}
-    if architecture in DINOV2:
-        timm_name = DINOV2[architecture]
-        source = {"hf_hub_id": f"facebook/{architecture}"}
-        return Architecture(timm_name, _config(timm_name) | usual_input | source)
-    project, _, timm_name = architecture.partition("-")
-    if project not in ORIGINS:
-        return Architecture(architecture, _config(architecture))
-    origin = ORIGINS[project]
-    own = {"mean": origin.mean, "std": origin.std, "interpolation": origin.interpolation}
-    config = _config(timm_name) | usual_input | own | {"hf_hub_id": None, "url": None}
-    # Twice timm's number of heads, which no weight's shape gives away.
-    arguments = {"num_heads": 12} if architecture == "mocov3-vit_small_patch16_224" else {}
-    return Architecture(timm_name, config, arguments, origin)
+    """Look up a canonical architecture name: timm's config, with its card's or format's changes."""
+    project, _, rest = architecture.partition("-")
+    timm_name, checkpoint_format, repository = architecture, None, None
+    inputs: Mapping[str, Any] = {}
+    if card := short_names().get(architecture):
+        timm_name, inputs = card.names[architecture], card.inputs
+        repository = card.repository and card.repository.format(name=architecture)
+    elif checkpoint_format := FORMATS.get(project):
+        timm_name, inputs = rest, {**DEFAULT_INPUTS, **checkpoint_format.inputs}
+    config = _config(timm_name)
+    timm_inputs = InputConfig(
+        size=config["input_size"][-1],
+        mean=tuple(map(float, config["mean"])),
+        std=tuple(map(float, config["std"])),
+        interpolation=config["interpolation"],
+    )
+    return Architecture(
+        timm_name=timm_name,
+        config=config,
+        inputs=replace(timm_inputs, **inputs),
+        arguments=checkpoint_format.arguments.get(timm_name, {}) if checkpoint_format else {},
+        checkpoint_format=checkpoint_format,
+        repository=repository,
+    )
 
 
 def tagged_names(timm_name: str) -> list[str]:
@@ -82,10 +95,10 @@ def _timm_name(typed: str, as_given: str) -> str:
     typed_architecture, _, tag = typed.partition(".")
     architectures = {known.lower(): known for known in timm.list_models()}
     if typed_architecture not in architectures:
-        nearest = suggest(typed_architecture, [*DINOV2, *architectures])
+        nearest = suggest(typed_architecture, [*short_names(), *architectures])
         raise FieldmarkError(
-            f"Unknown backbone '{as_given}'.{nearest} Give a timm name, {', '.join(DINOV2)}, "
-            f"or a weights file ({', '.join(WEIGHTS_SUFFIXES)})."
+            f"Unknown backbone '{as_given}'.{nearest} Give a timm name, "
+            f"{', '.join(short_names())}, or a weights file ({', '.join(WEIGHTS_SUFFIXES)})."
         )
     architecture = architectures[typed_architecture]
     if not tag:

@@ -1,0 +1,96 @@
+"""The table of backbone families. To add one, see "Add a backbone family" in docs/backbones.md."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fieldmark.models.weights import StateDict
+
+# The run settings for weights whose family has no recipe.
+TRANSFORMER_RECIPE = {"lr": 3e-5, "head_lr": 1e-3}
+CNN_RECIPE = {"lr": 1e-4, "head_lr": 3e-3}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackboneCard:
+    """What fieldmark knows about a family of weights, beyond timm's pretrained config."""
+
+    names: Mapping[str, str] = field(default_factory=dict)  # short name -> timm name
+    # These three apply to the short names only.
+    repository: str | None = None  # the hub repository of `{name}`; None: timm's weights
+    inputs: Mapping[str, Any] = field(default_factory=dict)  # overrides of `InputConfig` fields
+    larger: Mapping[str, str] = field(default_factory=dict)  # name -> what `auto` may move up to
+
+    pattern: str | None = None  # a regular expression for timm names that belong to the family
+    remap: Callable[[StateDict], StateDict] | None = None  # a weights file's keys -> timm's
+    recipe: Mapping[str, Any] | None = None  # default run settings
+    cnn_only: bool = False  # members with attention blocks get TRANSFORMER_RECIPE instead
+
+
+def _remap_dinov2(weights: StateDict) -> StateDict:
+    """Take the keys of transformers' `Dinov2Model`, and of the authors' own files."""
+    renames = {
+        r"^embeddings\.(cls_token|mask_token)": r"\1",
+        r"^embeddings\.position_embeddings": "pos_embed",
+        r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+        r"^encoder\.layer": "blocks",
+        r"attention\.output\.dense": "attn.proj",
+        r"attention\.attention": "attn",
+        r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
+        r"^layernorm": "norm",
+    }
+    renamed = {}
+    for key, value in weights.items():
+        for pattern, replacement in renames.items():
+            key = re.sub(pattern, replacement, key)
+        renamed[key] = value
+    renamed.pop("mask_token", None)
+    for query in [key for key in renamed if ".query." in key]:
+        parts = [query.replace("query", part) for part in ("query", "key", "value")]
+        if all(part in renamed for part in parts):
+            renamed[query.replace("query", "qkv")] = torch.cat([renamed.pop(key) for key in parts])
+    return renamed
+
+
+CARDS = {
+    "dinov2": BackboneCard(
+        names={
+            "dinov2-small": "vit_small_patch14_dinov2.lvd142m",
+            "dinov2-base": "vit_base_patch14_dinov2.lvd142m",
+            "dinov2-large": "vit_large_patch14_dinov2.lvd142m",
+        },
+        repository="facebook/{name}",
+        inputs={"size": 224},
+        larger={"dinov2-small": "dinov2-base"},
+        pattern="dinov2",
+        remap=_remap_dinov2,
+        recipe={"blocks": 2, "cached_views": 2, "epochs": 8, "lr": 2e-4, "head_lr": 1e-3},
+    ),
+    # Weights from timm's training procedures A1 to A3 have several times the norm of
+    # torchvision's, so they need larger learning rates.
+    "timm-a1-a3": BackboneCard(
+        pattern=r"\.a(1h?|2|3)_", recipe={"lr": 1e-3, "head_lr": 1e-2}, cnn_only=True
+    ),
+}
+
+
+def short_names() -> dict[str, BackboneCard]:
+    """Every short name, with its family's card."""
+    return {name: card for card in CARDS.values() for name in card.names}
+
+
+def find_card(name: str) -> BackboneCard:
+    """The card that lists `name`, else the first whose pattern is in it, else an empty one."""
+    matching = (card for card in CARDS.values() if card.pattern and re.search(card.pattern, name))
+    return short_names().get(name) or next(matching, BackboneCard())
+
+
+def default_recipe(name: str, is_transformer: bool) -> Mapping[str, Any]:
+    """The default run settings for the weights called `name`."""
+    card = find_card(name)
+    if card.recipe is None or (card.cnn_only and is_transformer):
+        return TRANSFORMER_RECIPE if is_transformer else CNN_RECIPE
+    return card.recipe
