@@ -2,12 +2,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fieldmark.parts.contrast import unit
+from fieldmark.parts.contrast import l2_normalise
 from fieldmark.parts.patch_matcher import PatchMatcher
 
 
 def sets(*shape):
-    return unit(torch.randn(*shape, 4, 6, dtype=torch.float64))
+    return l2_normalise(torch.randn(*shape, 4, 6, dtype=torch.float64))
 
 
 def slow_loss(matcher, queries, own, keys, filled, labels, scores):

@@ -10,8 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from fieldmark.parts.class_queue import ClassQueue
-from fieldmark.parts.contrast import queue_contrast, unit
-from fieldmark.parts.momentum import MomentumCopy, momentum_for
+from fieldmark.parts.contrast import l2_normalise, queue_contrast
+from fieldmark.parts.copies import ModelEma, default_momentum
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), max_size=5), st.integers(1, 4))
@@ -35,8 +35,11 @@ def test_a_random_queue_starts_full_of_unit_vectors():
 
 def test_the_contrast_matches_loops():
     torch.manual_seed(0)
-    queries, own = unit(torch.randn(2, 4, 5, dtype=torch.float64)).requires_grad_()
-    keys, labels = unit(torch.randn(3, 2, 5, dtype=torch.float64)), torch.tensor([0, 1, 2, 0])
+    queries, own = l2_normalise(torch.randn(2, 4, 5, dtype=torch.float64)).requires_grad_()
+    keys, labels = (
+        l2_normalise(torch.randn(3, 2, 5, dtype=torch.float64)),
+        torch.tensor([0, 1, 2, 0]),
+    )
     filled = torch.tensor([[True, True], [False, False], [True, False]])
     slow = 0
     for query, mine, label in zip(queries, own, labels, strict=True):
@@ -58,7 +61,7 @@ def test_equal_similarities_give_the_log_of_the_key_count(full, expected):
 
 def test_the_copy_closes_in_by_the_momentum_and_keeps_its_buffers():
     model = nn.BatchNorm1d(2)
-    trailing = MomentumCopy(model, 0.9)
+    trailing = ModelEma(model, 0.9)
     nn.init.constant_(model.weight, 2)
     model.running_mean += 1
     for step in (1, 2, 3):
@@ -70,4 +73,4 @@ def test_the_copy_closes_in_by_the_momentum_and_keeps_its_buffers():
 
 @pytest.mark.parametrize(("steps", "momentum"), [(5, 0.9), (1000, 0.99), (25_000, 0.999)])
 def test_short_runs_get_a_lower_momentum(steps, momentum):
-    assert momentum_for(steps) == pytest.approx(momentum)
+    assert default_momentum(steps) == pytest.approx(momentum)

@@ -8,13 +8,17 @@ from scipy.optimize import linear_sum_assignment
 from torch.testing import assert_close
 
 from fieldmark.parts import sinkhorn as module
-from fieldmark.parts.contrast import unit
+from fieldmark.parts.contrast import l2_normalise
 from fieldmark.parts.sinkhorn import sinkhorn
 
 
 def costs(count, rows=9, columns=9, dim=4, seed=0):
     torch.manual_seed(seed)
-    return 1 - unit(torch.randn(count, rows, dim)) @ unit(torch.randn(count, columns, dim)).mT
+    return (
+        1
+        - l2_normalise(torch.randn(count, rows, dim))
+        @ l2_normalise(torch.randn(count, columns, dim)).mT
+    )
 
 
 def log_domain(cost, epsilon, iterations):

@@ -14,14 +14,16 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.models.net import Net
 from fieldmark.options import option
 from fieldmark.parts.class_queue import ClassQueue
-from fieldmark.parts.contrast import queue_contrast, unit
-from fieldmark.parts.momentum import MomentumCopy, momentum_for
+from fieldmark.parts.contrast import l2_normalise, queue_contrast
+from fieldmark.parts.copies import ModelEma, default_momentum
 
-LARGEST_QUEUE = 2**32  # bytes
+MAX_QUEUE_BYTES = 2**32
 
 
 @dataclass(frozen=True, kw_only=True)
 class KeyOptions:
+    """The options of a momentum key encoder and its queues, which Concept-Tuning shares."""
+
     temperature: float = option(0.07, "Divides the similarities in a contrast.", above=0)
     keys: int = option(40, "Keys queued for each class.", at_least=1)
     key_momentum: float | None = option(
@@ -34,16 +36,16 @@ class KeyOptions:
         "empty", "Ignore slots until they are written, or start from random keys as published."
     )
 
-    def key_encoder(self, net: Net, task: Task) -> MomentumCopy[Net]:
-        by_length = momentum_for(task.epochs * task.steps_per_epoch)
-        return MomentumCopy(net, by_length if self.key_momentum is None else self.key_momentum)
+    def key_encoder(self, net: Net, task: Task) -> ModelEma[Net]:
+        default = default_momentum(task.epochs * task.steps_per_epoch)
+        return ModelEma(net, default if self.key_momentum is None else self.key_momentum)
 
     def queue(self, task: Task, *shape: int) -> ClassQueue:
         size = 4 * task.classes * self.keys * prod(shape)
-        if size > LARGEST_QUEUE:
+        if size > MAX_QUEUE_BYTES:
             raise FieldmarkError(
                 f"A queue of {self.keys:,} keys for each of {task.classes:,} classes would take "
-                f"{size / 2**30:,.1f} GiB, and the limit is {LARGEST_QUEUE // 2**30}. "
+                f"{size / 2**30:,.1f} GiB, and the limit is {MAX_QUEUE_BYTES // 2**30}. "
                 "Lower the option keys, or choose another --method."
             )
         return ClassQueue(task.classes, self.keys, *shape, random=self.queue_init == "random")
@@ -89,15 +91,15 @@ class BiTuning(Method):
 
         key_features = self.key_encoder.module.features(batch.views[1])
         if options.contrasts != "classifier":
-            queries = unit(self.projector(features))
-            own = unit(self.key_encoder.module.head(key_features))
+            queries = l2_normalise(self.projector(features))
+            own = l2_normalise(self.key_encoder.module.head(key_features))
             terms["projector"] = self._contrast(queries, own, self.projection_queue, labels)
             self.projection_queue.push(own, labels)
         if options.contrasts != "projector":
             # The class's weights are the anchor, and the query's feature is one of its positives.
             head = self.net.head
             bias = head.weight.new_zeros(head.out_features) if head.bias is None else head.bias
-            anchors = unit(torch.cat([head.weight, bias[:, None]], 1).detach()[labels])
+            anchors = l2_normalise(torch.cat([head.weight, bias[:, None]], 1).detach()[labels])
             own = _with_bias_input(features)
             terms["classifier"] = self._contrast(anchors, own, self.feature_queue, labels)
             self.feature_queue.push(_with_bias_input(key_features), labels)
@@ -116,4 +118,4 @@ class BiTuning(Method):
 
 
 def _with_bias_input(features: Tensor) -> Tensor:
-    return unit(pad(features, (0, 1), value=1.0))
+    return l2_normalise(pad(features, (0, 1), value=1.0))

@@ -44,7 +44,7 @@ class ConceptTuning(ConceptTuningRare):
     options: ConceptTuningOptions
 
     def __init__(self, net: Net, options: ConceptTuningOptions, task: Task) -> None:
-        super().__init__(net, options, task)  # copies `net` while it is still plain
+        super().__init__(net, options, task)  # the key encoder copies `net` before it has a neck
         self.plain_head = net.head
         net.neck = FrontDoor(
             net.backbone.map_dim,

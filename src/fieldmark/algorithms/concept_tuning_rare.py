@@ -13,7 +13,7 @@ from fieldmark.algorithms.bi_tuning import KeyOptions
 from fieldmark.models.net import Net
 from fieldmark.options import option
 from fieldmark.parts import patches
-from fieldmark.parts.contrast import queue_contrast, unit
+from fieldmark.parts.contrast import l2_normalise, queue_contrast
 from fieldmark.parts.copies import untracked_statistics
 from fieldmark.parts.patch_matcher import PatchMatcher
 
@@ -94,8 +94,8 @@ class ConceptTuningRare(Method):
             terms["image"] = self.options.image_weight * self._image_contrast(batch, logits)
         if self.options.patch_weight:
             terms["patch"] = self.options.patch_weight * self._patch_contrast(batch, logits)
-        # The contrasts act on logits and outweigh cross-entropy. At full weight from the start
-        # they fix each class where the random head happened to put it.
+        # The contrasts act on logits and outweigh cross-entropy. At full weight from the first
+        # step they would lock in the random head's initial logits, so they are ramped up.
         ramp = ((self.steps_taken + 1) / max(1, self.options.contrast_ramp)).clamp_max(1).square()
         return {name: ramp * term for name, term in terms.items()}
 
@@ -105,11 +105,11 @@ class ConceptTuningRare(Method):
             self.key_encoder.update(self.plain_net())
 
     def _image_contrast(self, batch: Batch, logits: Tensor) -> Tensor:
-        own = unit(self.key_encoder(batch.views[1]))
+        own = l2_normalise(self.key_encoder(batch.views[1]))
         keys, filled = self.image_queue.read()
         self.image_queue.push(own, batch.labels)
         temperature = self.options.temperature
-        return queue_contrast(unit(logits), own, keys, filled, batch.labels, temperature)
+        return queue_contrast(l2_normalise(logits), own, keys, filled, batch.labels, temperature)
 
     def _patch_contrast(self, batch: Batch, logits: Tensor) -> Tensor:
         query_net, key_net = self.plain_net(), self.key_encoder.module
@@ -144,11 +144,11 @@ class ConceptTuningRare(Method):
 
 @torch.no_grad()
 def channel_gaps(net: Net, images: Tensor, labels: Tensor, rivals: int) -> tuple[Tensor, Tensor]:
-    """The map (B, d, h, w), and each channel's weight (B, d) in the true logit's lead on rivals."""
+    """The map (B, d, h, w), and each channel's weight (B, d) in the true logit's margins."""
     if net.backbone.map_dim == net.backbone.dim:
         features, pooled = net.backbone.encode(images)
         coefficients = patches.gap_coefficients(net.head(pooled), labels, rivals)
-        with torch.autocast(images.device.type, enabled=False):  # the smallest gaps decide
+        with torch.autocast(images.device.type, enabled=False):  # small gaps need fp32
             return features, coefficients.to(net.head.weight.dtype) @ net.head.weight
     # A layer lies between pooling and the head, so the head's weights do not refer to channels.
     with torch.enable_grad():
@@ -163,4 +163,6 @@ def _embed(net: Net, crops: Tensor) -> Tensor:
     """(B, n, 3, s, s) -> (B, n, C), unit logits. Their gradient reaches the backbone only."""
     features = net.backbone(crops.flatten(0, 1).contiguous(memory_format=torch.channels_last))
     bias = None if net.head.bias is None else net.head.bias.detach()
-    return unit(linear(features, net.head.weight.detach(), bias)).unflatten(0, crops.shape[:2])
+    return l2_normalise(linear(features, net.head.weight.detach(), bias)).unflatten(
+        0, crops.shape[:2]
+    )

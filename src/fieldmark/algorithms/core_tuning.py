@@ -28,9 +28,9 @@ class CoreTuningOptions:
 
 @full_precision
 def mine(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row: its least similar classmate, its most similar stranger, a random stranger.
+    """For each row: the index of its hardest positive, its hardest negative, a random negative.
 
-    A row alone in its class is its own classmate. With one class the strangers mean nothing.
+    A row alone in its class is its own positive. With one class the negatives are arbitrary.
     """
     unit = normalize(features.detach())
     cosines = unit @ unit.T
@@ -47,11 +47,11 @@ def hard_pairs(
     features: Tensor, labels: Tensor, classes: int, negative_share: float
 ) -> tuple[Tensor, Tensor]:
     """B hard positives, then B hard negatives: their features (2B, D) and soft labels (2B, C)."""
-    classmate, nearest, random = mine(features, labels)
+    positive, negative, random = mine(features, labels)
     share = torch.rand(2, len(labels), 1, dtype=features.dtype, device=features.device)
 
     def mix(rows: Tensor) -> Tensor:
-        positives = rows[nearest].lerp(rows[classmate], share[0])
+        positives = rows[negative].lerp(rows[positive], share[0])
         negatives = rows.lerp(rows[random], share[1].clamp_min(negative_share))
         return torch.cat([positives, negatives])
 
@@ -98,7 +98,8 @@ class CoreTuning(Method):
         embeddings = self.projector(torch.cat([features, mixed]))
         contrast = focal_contrast(embeddings, labels, options.temperature)
 
-        has_pairs = (labels != labels[0]).any()  # a factor, as a branch would wait for the device
+        # A batch of one class has no negatives. A 0/1 factor avoids the device sync of an `if`.
+        has_pairs = (labels != labels[0]).any()
         mixed_share = has_pairs * (2 * options.mix_weight / (1 + 2 * options.mix_weight))
         return {
             "ce": (1 - mixed_share) * self.ce(self.net.head(features), labels),

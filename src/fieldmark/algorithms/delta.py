@@ -15,11 +15,11 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.net import Net
 from fieldmark.options import option
-from fieldmark.parts.anchor import half_squared_norm
-from fieldmark.parts.copies import Frozen
+from fieldmark.parts.copies import FrozenCopy
 from fieldmark.parts.logistic import fit_logistic
 from fieldmark.parts.precision import full_precision
 from fieldmark.parts.ranks import all_reduce_sum
+from fieldmark.parts.snapshot import half_squared_norm
 
 PUBLISHED_BATCH = 48  # the published weight belongs to a sum over this many photos
 SCORING_BATCH = 32
@@ -39,14 +39,14 @@ class DeltaOptions:
 
 def watched_layers(backbone: Backbone) -> list[nn.Module]:
     """Each tuned stage's last convolution in a batch-norm network; otherwise its last block."""
-    is_classic = backbone.has_batch_norm and not backbone.is_transformer
+    is_batch_norm_cnn = backbone.has_batch_norm and not backbone.is_transformer
     layers = []
     for *_, block in backbone.stages():
         if not any(weight.requires_grad for weight in block.parameters()):
             continue
         # Only the block's own children: a shortcut or a squeeze-excite gate lies deeper.
         convolutions = [child for child in block.children() if isinstance(child, nn.Conv2d)]
-        layers.append(convolutions[-1] if convolutions and is_classic else block)
+        layers.append(convolutions[-1] if convolutions and is_batch_norm_cnn else block)
     return layers
 
 
@@ -112,17 +112,17 @@ class Delta(Method):
     Options = DeltaOptions
     space: ClassVar = {"weight": (1e-4, 1e-3, 1e-2)}
     weight_decay = False
-    needs_pixels = True  # the top blocks alone would be grouped into other stages
+    needs_pixels = True  # `stages()` of a split backbone would group the blocks differently
 
     options: DeltaOptions
     attention: Tensor  # the layers' weights, end to end
 
     def __init__(self, net: Net, options: DeltaOptions, task: Task) -> None:
         super().__init__(net, options, task)
-        self.original = Frozen(net.backbone)
+        self.original = FrozenCopy(net.backbone)
         self.layers = watched_layers(net.backbone)
-        twins = dict(zip(net.backbone.modules(), self.original.module.modules(), strict=True))
-        self.original_layers = [twins[layer] for layer in self.layers]
+        copies = dict(zip(net.backbone.modules(), self.original.module.modules(), strict=True))
+        self.original_layers = [copies[layer] for layer in self.layers]
         if not self.layers:
             raise FieldmarkError(
                 "delta found no trainable stage in this backbone, so it would keep nothing. "
@@ -143,7 +143,7 @@ class Delta(Method):
         rises = torch.zeros_like(self.attention)
         for batch in photos.batches(SCORING_BATCH, chosen):
             rises += self.loss_rises(batch, *probe)
-        # The ranks may differ in the last bits. Their sum is one value, and its scale drops out.
+        # Ranks may differ by rounding. Summing makes them agree; `attention_from` ignores scale.
         scores = all_reduce_sum(rises).split(self.widths)
         temperature = self.options.attention_temperature
         self.attention.copy_(torch.cat([attention_from(score, temperature) for score in scores]))
@@ -166,9 +166,8 @@ class Delta(Method):
             with torch.enable_grad():  # a gate's gradient is its channel's sum of F * dCE/dF
                 return -torch.autograd.grad(loss(gates.requires_grad_()), gates)[0]
         channels = torch.arange(len(gates), device=gates.device)
-        return torch.stack([loss(gates * (channels != zeroed)) for zeroed in channels]) - loss(
-            gates
-        )
+        ablated = [loss(gates.masked_fill(channels == zeroed, 0)) for zeroed in channels]
+        return torch.stack(ablated) - loss(gates)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         features, tuned = responses(self.net.backbone, self.layers, batch.images)

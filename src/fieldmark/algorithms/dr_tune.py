@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, normalize, one_hot
 from fieldmark.algorithms.base import Batch, Method, Task
 from fieldmark.models.net import Net
 from fieldmark.options import option
-from fieldmark.parts.copies import Frozen
+from fieldmark.parts.copies import FrozenCopy
 from fieldmark.parts.fifo_bank import FifoBank
 from fieldmark.parts.precision import full_precision
 from fieldmark.parts.procrustes import best_rotation
@@ -62,8 +62,8 @@ class DRTune(Method):
 
     def __init__(self, net: Net, options: DRTuneOptions, task: Task) -> None:
         super().__init__(net, options, task)
-        self.original = Frozen(net.backbone)
-        # A row is one photo's pretrained and current feature, so the two cannot fall out of step.
+        self.original = FrozenCopy(net.backbone)
+        # A row pairs one photo's pretrained feature with its current one: (2, D).
         self.bank = FifoBank(min(options.bank_size, len(task.train)), 2, net.backbone.dim)
         self.register_buffer("rotation", torch.eye(net.backbone.dim))
         self.step = 0

@@ -8,7 +8,7 @@ from torch import Tensor
 from fieldmark.algorithms.base import Batch, Method, Task
 from fieldmark.models.net import Net
 from fieldmark.options import option
-from fieldmark.parts.anchor import Anchor, half_squared_norm
+from fieldmark.parts.snapshot import WeightSnapshot, half_squared_norm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class L2SP(Method):
     def __init__(self, net: Net, options: L2SPOptions, task: Task) -> None:
         super().__init__(net, options, task)
         self.tuned = [weight for weight in net.backbone.parameters() if weight.requires_grad]
-        self.start = Anchor(self.tuned)
+        self.start = WeightSnapshot(self.tuned)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         terms = {

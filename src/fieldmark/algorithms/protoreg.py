@@ -8,7 +8,7 @@ from torch import Tensor
 from fieldmark.algorithms.base import Batch, Method, Task
 from fieldmark.models.net import Net
 from fieldmark.options import option
-from fieldmark.parts.copies import evaluating
+from fieldmark.parts.copies import eval_mode
 from fieldmark.parts.prototypes import PrototypeBank, protoreg_loss
 
 Window = Literal["all", "early", "middle", "late"] | tuple[float, float]
@@ -19,6 +19,8 @@ WINDOW_HELP = "when the term is on: a name, or start,end as shares of the run"
 
 @dataclass(frozen=True, kw_only=True)
 class PrototypeOptions:
+    """The options that `protoreg` and `protoreg-lp` share."""
+
     aggr_weight: float = option(10.0, "the pull to the class's own prototype", at_least=0)
     sep_weight: float = option(1.0, "the push from the other prototypes", at_least=0)
     aggr_window: Window = option("all", WINDOW_HELP, at_least=0, at_most=1)
@@ -51,10 +53,12 @@ class PrototypeMethod(Method):
     def terms(self, features: Tensor, prototypes: Tensor, labels: Tensor) -> dict[str, Tensor]:
         aggregation, separation = protoreg_loss(features, prototypes, labels)
         options = self.options
+        aggr_weight = options.aggr_weight if self._is_open(options.aggr_window) else 0.0
+        sep_weight = options.sep_weight if self._is_open(options.sep_window) else 0.0
         return {
             "ce": self.ce(self.net.head(features), labels),
-            "aggr": aggregation * (options.aggr_weight * self._is_open(options.aggr_window)),
-            "sep": separation * (options.sep_weight * self._is_open(options.sep_window)),
+            "aggr": aggregation * aggr_weight,
+            "sep": separation * sep_weight,
         }
 
     def _is_open(self, window: Window) -> bool:
@@ -95,6 +99,6 @@ class ProtoReg(PrototypeMethod):
             self._encode_prototypes()
 
     def _encode_prototypes(self) -> None:
-        with evaluating(self.net):
+        with eval_mode(self.net):
             self.bank.add(self.task.train.encode(self.net.features), self.task.train.labels)
         self.bank.refresh()

@@ -12,9 +12,9 @@ from fieldmark.algorithms.ce import CE
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.net import Net
 from fieldmark.options import option
-from fieldmark.parts.anchor import Anchor
+from fieldmark.parts.snapshot import WeightSnapshot
 
-GROWTH_POWERS = (0, 0, 1, 2)  # by stage
+GROWTH_POWERS = (0, 0, 1, 2)  # the radius of each stage is multiplied by `growth` to this power
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ def project(weights: list[Tensor], offsets: list[Tensor], radii: Tensor) -> None
     torch._foreach_addcmul_(weights, offsets, excess.unbind(), value=-1)
 
 
-def _spreads(norms: list[Any]) -> Tensor:
+def _running_std(norms: list[Any]) -> Tensor:
     return (torch.cat([norm.running_var for norm in norms]) + 1e-6).sqrt()
 
 
@@ -44,11 +44,11 @@ class RegSL(CE):
 
     Options = RegSLOptions
     space: ClassVar = {"radius": (0.1, 0.3, 1.0, 3.0), "growth": (1.0, 2.0, 4.0)}
-    needs_pixels = True  # the top blocks alone would be grouped into other stages
+    needs_pixels = True  # `stages()` of a split backbone would group the blocks differently
 
     options: RegSLOptions
     radii: Tensor  # one for each of `weights`, then the head's
-    gain_limits: Tensor  # (2, channels of all `norms`): the bounds on weight / spread
+    gain_limits: Tensor  # (2, channels of all `norms`): the bounds on weight / running std
 
     def __init__(self, net: Net, options: RegSLOptions, task: Task) -> None:
         super().__init__(net, options, task)
@@ -68,14 +68,14 @@ class RegSL(CE):
                     radii.append(radius)
                 elif isinstance(layer, _BatchNorm) and layer.running_var is not None:
                     self.norms.append(layer)
-                    gain = weight.detach() / _spreads([layer])
+                    gain = weight.detach() / _running_std([layer])
                     limits.append(torch.stack([gain - radius, gain + radius]))
         if not self.weights:
             raise FieldmarkError(
                 "regsl found no trainable weights in this backbone's stages, so it would limit "
                 "nothing. Tune at least one block, or choose another backbone or method."
             )
-        self.start = Anchor(self.weights)
+        self.start = WeightSnapshot(self.weights)
         self.register_buffer("radii", torch.tensor([*radii, options.head_radius]), persistent=False)
         self.register_buffer("gain_limits", torch.cat(limits, 1))
 
@@ -85,5 +85,5 @@ class RegSL(CE):
         project([*self.weights, head], offsets, self.radii)
         if self.norms:
             scales = [norm.weight for norm in self.norms]
-            clamped = torch.cat(scales).clamp(*(self.gain_limits * _spreads(self.norms)))
+            clamped = torch.cat(scales).clamp(*(self.gain_limits * _running_std(self.norms)))
             torch._foreach_copy_(scales, clamped.split([len(scale) for scale in scales]))

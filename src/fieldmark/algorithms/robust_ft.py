@@ -10,7 +10,7 @@ from torch.nn.functional import mse_loss
 from fieldmark.algorithms.base import Batch, Method, Task
 from fieldmark.models.net import Net
 from fieldmark.options import option
-from fieldmark.parts.copies import Frozen, untracked_statistics
+from fieldmark.parts.copies import FrozenCopy, untracked_statistics
 from fieldmark.parts.grad_cam import grad_cam
 
 
@@ -37,8 +37,9 @@ def refill(images: Tensor, replaced: Tensor, fill: Literal["single", "multiple"]
     _, rows, columns = replaced.shape
     device = images.device
     shape = replaced.shape if fill == "multiple" else (count, 1, 1)
-    ahead = torch.randint(1, count, shape, device=device)  # never 0, the photo itself
-    source = (torch.arange(count, device=device)[:, None, None] + ahead * replaced) % count
+    # Each cell comes from the photo this far on in the batch; 0 keeps the photo's own.
+    offsets = torch.randint(1, count, shape, device=device).where(replaced, 0)
+    source = (torch.arange(count, device=device)[:, None, None] + offsets) % count
     source = source[:, torch.arange(height, device=device) * rows // height]
     source = source[:, :, torch.arange(width, device=device) * columns // width]  # (B, H, W)
     return images.gather(0, source[:, None].expand_as(images))
@@ -58,7 +59,7 @@ class RobustFT(Method):
 
     def __init__(self, net: Net, options: RobustFTOptions, task: Task) -> None:
         super().__init__(net, options, task)
-        self.original = Frozen(net.backbone)
+        self.original = FrozenCopy(net.backbone)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         activation, to_map, features = self.net.backbone.encode_for_cam(batch.images)

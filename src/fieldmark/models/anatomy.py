@@ -19,7 +19,9 @@ _NOT_A_BLOCK = re.compile(
 
 @dataclass(frozen=True, kw_only=True)
 class Anatomy:
-    dim: int
+    """The layers and output shapes of a timm model."""
+
+    dim: int  # of the pooled feature
     order: tuple[str, ...] = ()  # the names of all modules that run, in the order they start
     blocks: tuple[str, ...] = ()
     layout: Layout | None = None  # of `forward_features`' output; None if that holds no map
@@ -57,7 +59,7 @@ def probe(model: Any, size: int) -> Anatomy:
     try:
         features = model.forward_features(torch.zeros(1, 3, size, size))
         if isinstance(features, Tensor):
-            # The head gets noise, as any pooling of a flat map would pass for its mean.
+            # Pool noise: on a constant map, every kind of pooling would look like the mean.
             features = torch.randn(features.shape, generator=torch.Generator().manual_seed(0))
         in_body = set(started)
         pooled = model.forward_head(features)

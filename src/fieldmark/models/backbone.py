@@ -20,12 +20,25 @@ from fieldmark.models.spec import BackboneSpec, InputConfig
 
 
 class Encoded(NamedTuple):
+    """What `Backbone.encode` returns."""
+
     map: Tensor  # (B, map_dim, h, w)
     pooled: Tensor  # (B, dim)
 
 
 class Backbone(nn.Module):
-    """A timm model without its classifier. `loading.load_backbone` makes one."""
+    """A timm model without its classifier. A method finds it at `net.backbone`.
+
+    Attributes:
+        dim: The width of the pooled feature.
+        depth: The number of residual or transformer blocks.
+        has_map: Whether there is a spatial feature map, which `encode` needs.
+        inputs: The `size`, `mean`, `std` and `interpolation` that the weights expect.
+        source_head: The classifier from pre-training, or None.
+
+    Example:
+        >>> features = backbone(images)  # (B, 3, H, W) -> (B, dim)
+    """
 
     source_head: nn.Linear | None  # not a submodule: never saved, moved or trained from here
 
@@ -67,15 +80,22 @@ class Backbone(nn.Module):
         return self._pool(self.model.forward_features(images))
 
     def with_patches(self) -> "Backbone | None":
-        """A class-token ViT with its patches' mean in the feature too. It shares these layers."""
+        """A view whose feature also has the mean patch token; None without a class token."""
         if self.spec.patches or not self._has_class_token():
             return None
-        wide = self._with(self.model, replace(self.anatomy, dim=self.dim + self.map_dim))
+        wide = self._derive(self.model, replace(self.anatomy, dim=self.dim + self.map_dim))
         wide.spec, wide.any_size = replace(self.spec, patches=True), self.any_size
         return wide
 
     def encode(self, images: Tensor) -> Encoded:
-        """The last feature map and the pooled feature, from one pass."""
+        """Return the last feature map (B, d, h, w) and the pooled feature (B, dim), from one pass.
+
+        Raises:
+            FieldmarkError: If the model has no feature map; see `has_map`.
+
+        Example:
+            >>> feature_map, pooled = backbone.encode(images)
+        """
         features = self.model.forward_features(images)
         pooled = self._pool(features)
         if self.anatomy.layout == "NLC" and getattr(self.model, "fc_norm", None) is not None:
@@ -83,23 +103,33 @@ class Backbone(nn.Module):
         return Encoded(self._to_map(images, features)(features), pooled)
 
     def encode_for_cam(self, images: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor], Tensor]:
-        """A late activation, what turns it or its gradient into (B, d, h, w), and `pooled`.
+        """Encode (B, 3, H, W) `images` for Grad-CAM, even in a frozen backbone.
 
-        `pooled` has a gradient at every place of the activation, even in a frozen backbone.
+        Returns:
+            A late activation, a function that shapes it or its gradient into (B, d, h, w), and
+            the pooled feature, which has a gradient at every position of the activation.
+
+        Example:
+            >>> activation, to_map, pooled = backbone.encode_for_cam(images)
+            >>> gradient = to_map(torch.autograd.grad(pooled[:, 0].sum(), activation)[0])
         """
         if self._has_class_token():
             # The last block's patch outputs never reach the class token; its inputs do.
             seen: list[Tensor] = []
             last = self.model.get_submodule(self.anatomy.blocks[-1])
-            with last.register_forward_pre_hook(lambda _, args: seen.append(_tracked(args[0]))):
+            with last.register_forward_pre_hook(lambda _, args: seen.append(_with_grad(args[0]))):
                 features = self.model.forward_features(images)
             activation = seen[0]
         else:
-            activation = features = _tracked(self.model.forward_features(images))
+            activation = features = _with_grad(self.model.forward_features(images))
         return activation, self._to_map(images, features), self._pool(features)
 
     def stages(self) -> list[list[nn.Module]]:
-        """The blocks in up to four groups: the model's own stages, or else even shares."""
+        """Return the blocks in up to four groups: the model's own stages, or else equal parts.
+
+        Example:
+            >>> last_block = backbone.stages()[-1][-1]
+        """
         names = self.anatomy.blocks
         groups = [list(group) for _, group in groupby(names, lambda name: name.rpartition(".")[0])]
         if len(groups) == 1:
@@ -111,7 +141,11 @@ class Backbone(nn.Module):
         return stages
 
     def freeze(self, blocks: int) -> None:
-        """Train only the last `blocks` blocks and what follows. The rest stays in eval mode."""
+        """Train only the last `blocks` blocks and what follows. The rest stays in eval mode.
+
+        Example:
+            >>> backbone.freeze(2)
+        """
         _, self._trained = self.anatomy.cut(blocks)
         self.requires_grad_(False)
         for name in self._trained:
@@ -126,22 +160,27 @@ class Backbone(nn.Module):
         return self
 
     def split(self, blocks: int) -> "tuple[nn.Module, Backbone] | None":
-        """(prefix, top), cut where `freeze(blocks)` cuts, or None if this model cannot be cut.
+        """Cut before the last `blocks` blocks, as `freeze` does, so the prefix can be cached.
 
-        `top(prefix(images))` equals `self(images)`. Both share their layers with this backbone,
-        and `top`'s state dict is a part of this one's, under the same keys.
+        Returns:
+            `(prefix, top)`, or None if this model cannot be cut there. Both share their layers
+            with this backbone, and `top`'s state dict is a part of this one's, under the same keys.
+
+        Example:
+            >>> prefix, top = backbone.split(2)
+            >>> features = top(prefix(images))  # equals backbone(images)
         """
         if blocks == 0:
             anatomy = Anatomy(dim=self.dim, is_transformer=self.is_transformer)
-            return self, self._with(_Nothing(), anatomy)
+            return self, self._derive(_IdentityModel(), anatomy)
         if type(self.model) not in (ResNet, VisionTransformer):
             return None
         before, after = self.anatomy.cut(blocks)
         tail = _without(self.model, before)
-        tail._parameters = dict.fromkeys(tail._parameters)  # class token and position embedding
+        tail._parameters = dict.fromkeys(tail._parameters)  # drops class and position tokens
         kept = self.anatomy.blocks[-blocks:]
         order = self.anatomy.order[self.anatomy.order.index(kept[0]) :]
-        top = self._with(tail, replace(self.anatomy, blocks=kept, order=order))
+        top = self._derive(tail, replace(self.anatomy, blocks=kept, order=order))
         return _Prefix(_without(self.model, after)), top
 
     def _has_class_token(self) -> bool:
@@ -154,7 +193,7 @@ class Backbone(nn.Module):
             return torch.cat([pooled, features[:, self.anatomy.prefix_tokens :].mean(1)], dim=1)
         return pooled
 
-    def _with(self, model: nn.Module, anatomy: Anatomy) -> "Backbone":
+    def _derive(self, model: nn.Module, anatomy: Anatomy) -> "Backbone":
         top = Backbone(
             model,
             anatomy,
@@ -196,8 +235,8 @@ class _Prefix(nn.Module):
         return super().train(False)
 
 
-class _Nothing(nn.Module):
-    """The top of a backbone that is frozen whole."""
+class _IdentityModel(nn.Module):
+    """The empty top of a fully frozen backbone, with the interface of a timm model."""
 
     def forward_features(self, pooled: Tensor) -> Tensor:
         return pooled
@@ -218,5 +257,5 @@ def _without(module: nn.Module, names: Collection[str]) -> nn.Module:
     return view
 
 
-def _tracked(activation: Tensor) -> Tensor:
+def _with_grad(activation: Tensor) -> Tensor:
     return activation.requires_grad_() if torch.is_grad_enabled() else activation

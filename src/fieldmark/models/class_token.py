@@ -10,7 +10,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 
 
 def has_shortcut(model: Any) -> bool:
-    """Asked at each call, as a method may hook or replace a layer at any time."""
+    """Whether `class_token_feature` is valid now; a method may hook or replace a layer later."""
     if type(model) is not VisionTransformer or model.global_pool != "token":
         return False
     block: Any = model.blocks[-1]

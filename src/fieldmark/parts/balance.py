@@ -1,4 +1,4 @@
-"""Let every class count alike, however many photos it has."""
+"""Corrections for class imbalance."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ def class_weights(labels: Tensor) -> Tensor:
 
 
 def log_prior(labels: Tensor, classes: int) -> Tensor:
-    """(C,) log shares of the classes. Added to the logits in a loss, they need not be learnt.
+    """(C,) log class frequencies, to add to the logits in a loss so that the prior is not learnt.
 
     Menon et al., "Long-tail learning via logit adjustment", ICLR 2021.
     """

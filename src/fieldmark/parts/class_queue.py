@@ -3,12 +3,29 @@
 import torch
 from torch import Tensor, nn
 
-from fieldmark.parts.contrast import unit
+from fieldmark.parts.contrast import l2_normalise
 from fieldmark.parts.ranks import all_gather
 
 
 class ClassQueue(nn.Module):
-    """A ring of `slots` keys of `shape` for each class: empty at first, or random unit vectors."""
+    """A first-in, first-out queue of keys for each class, for contrastive losses.
+
+    Args:
+        classes: The number of classes, C.
+        slots: The number of keys kept for each class, K.
+        *shape: The shape of one key.
+        random: Start full of random unit vectors, in place of empty.
+
+    Raises:
+        ValueError: If a size is not positive.
+
+    Example:
+        >>> queue = ClassQueue(2, 3, 64)
+        >>> queue.push(torch.randn(1, 64), torch.tensor([1]))
+        >>> keys, filled = queue.read()
+        >>> filled.sum(1).tolist()
+        [0, 1]
+    """
 
     keys: Tensor  # (C, K, *shape)
     written: Tensor  # (C,), keys received so far
@@ -18,11 +35,16 @@ class ClassQueue(nn.Module):
         if min(classes, slots, *shape) < 1:
             raise ValueError(f"A queue's sizes must be positive, not {(classes, slots, *shape)}.")
         size = (classes, slots, *shape)
-        self.register_buffer("keys", unit(torch.randn(size)) if random else torch.zeros(size))
+        self.register_buffer(
+            "keys", l2_normalise(torch.randn(size)) if random else torch.zeros(size)
+        )
         self.register_buffer("written", torch.full((classes,), slots if random else 0))
 
     def read(self) -> tuple[Tensor, Tensor]:
-        """A copy of the keys, so that `push` may precede the backward pass, and which are real."""
+        """Return the keys (C, K, *shape) and a (C, K) mask of the slots that have been written.
+
+        The keys are a copy, so `push` may precede the backward pass.
+        """
         slots = torch.arange(self.keys.shape[1], device=self.keys.device)
         return self.keys.clone(), slots < self.written[:, None]
 
@@ -35,6 +57,6 @@ class ClassQueue(nn.Module):
         # A class may wrap around within a batch. Writes to one slot have no defined order, so
         # all of them carry the last key.
         same_slot = same_class & (slots[:, None] == slots)
-        last = (same_slot * torch.arange(len(labels), device=labels.device)).amax(1)
+        last = torch.arange(len(labels), device=labels.device).where(same_slot, 0).amax(1)
         self.keys[labels, slots] = keys[last]
         self.written.index_add_(0, labels, torch.ones_like(labels))

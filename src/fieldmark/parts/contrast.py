@@ -8,7 +8,7 @@ from fieldmark.parts.precision import full_precision
 
 
 @full_precision
-def unit(vectors: Tensor) -> Tensor:
+def l2_normalise(vectors: Tensor) -> Tensor:
     """Scale the last dimension to length 1."""
     return normalize(vectors, dim=-1)
 

@@ -1,17 +1,18 @@
-"""Second copies of a model, and extra passes that leave the first alone."""
+"""Frozen and averaged copies of a model, and extra passes that leave its state unchanged."""
 
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, Self, TypeVar
 
+import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 M = TypeVar("M", bound=nn.Module)
 
 
-class Frozen(nn.Module, Generic[M]):
+class FrozenCopy(nn.Module, Generic[M]):
     """A copy of `module` that takes no gradient and stays in eval mode."""
 
     def __init__(self, module: M) -> None:
@@ -25,9 +26,35 @@ class Frozen(nn.Module, Generic[M]):
         return self.module(*inputs)
 
 
+def default_momentum(steps: int) -> float:
+    """0.999, or less in a short run, where the average would stay near the initial weights."""
+    return min(0.999, max(0.9, 1 - 10 / max(steps, 1)))
+
+
+class ModelEma(nn.Module, Generic[M]):
+    """An exponential moving average of `module`'s parameters, with buffers of its own."""
+
+    def __init__(self, module: M, momentum: float) -> None:
+        super().__init__()
+        if not 0 <= momentum <= 1:
+            raise ValueError(f"Momentum must be from 0 to 1, not {momentum}.")
+        self.module = copy.deepcopy(module).requires_grad_(False)
+        self.momentum = momentum
+
+    @torch.no_grad()
+    def forward(self, *inputs: Any) -> Any:
+        return self.module(*inputs)
+
+    @torch.no_grad()
+    def update(self, module: M) -> None:
+        """Move 1 - momentum of the way towards `module`."""
+        ours: list[torch.Tensor] = list(self.module.parameters())
+        torch._foreach_lerp_(ours, list(module.parameters()), 1 - self.momentum)
+
+
 @contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Eval mode for a while; every submodule then gets its own mode back."""
+def eval_mode(module: nn.Module) -> Iterator[None]:
+    """Put `module` in eval mode, and restore each submodule's own mode on exit."""
     modes = {submodule: submodule.training for submodule in module.modules()}
     module.eval()
     try:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fieldmark.parts.contrast import contrast
-from fieldmark.parts.patches import rivals
+from fieldmark.parts.patches import top_wrong_classes
 from fieldmark.parts.precision import full_precision
 from fieldmark.parts.sinkhorn import sinkhorn
 
@@ -18,13 +18,31 @@ class PatchMatcher:
 
     Calling it gives the similarity of two sets; `loss` is the method's patch term. Gradient flows
     through the patches' dot products, never through the transport plan.
+
+    Args:
+        match: What a key gives the loss: its best matched "pairs", or one "emd" similarity.
+        temperature: Divides the similarities in the loss.
+        negative_classes: How many of the highest-scoring wrong classes supply negative keys.
+        positive_pairs: A positive key gives one pair, drawn from this many heaviest in its plan.
+        negative_pairs: A negative key gives this many heaviest pairs.
+        epsilon: The weight of the transport plan's entropy.
+        iterations: The most Sinkhorn iterations for one plan.
+        tolerance: Sinkhorn stops once its row potential changes by less than this.
+
+    Raises:
+        ValueError: If `match` is unknown, or a count, `temperature` or `epsilon` is not positive.
+
+    Example:
+        >>> patches = torch.eye(9)  # nine patches, each a unit vector
+        >>> round(PatchMatcher()(patches, patches.flip(0)).item(), 3)
+        1.0
     """
 
-    match: Literal["pairs", "emd"] = "pairs"  # what a key gives the loss
+    match: Literal["pairs", "emd"] = "pairs"
     temperature: float = 0.07
     negative_classes: int = 100
-    positive_pairs: int = 3  # a positive key gives one of this many heaviest pairs
-    negative_pairs: int = 10  # a negative key gives all of this many
+    positive_pairs: int = 3
+    negative_pairs: int = 10
     epsilon: float = 0.01
     iterations: int = 200
     tolerance: float = 1e-3
@@ -63,7 +81,9 @@ class PatchMatcher:
         positive; the queues of the wrong classes with the highest `scores` (B, C) are negative.
         """
         classes, slots = filled.shape
-        chosen = torch.cat([labels[:, None], rivals(scores, labels, self.negative_classes)], 1)
+        chosen = torch.cat(
+            [labels[:, None], top_wrong_classes(scores, labels, self.negative_classes)], 1
+        )
         rows = chosen + classes * torch.arange(len(labels), device=labels.device)[:, None]
         # One product with every queue is cheaper than a copy of the chosen queues for each query.
         queued = torch.einsum("bnd,ckmd->bcknm", queries, keys).flatten(0, 1)
@@ -100,7 +120,7 @@ class PatchMatcher:
         )
 
     def _plans(self, cosines: Tensor, present: Tensor) -> Tensor:
-        # Leaving out the empty slots would make the host wait for a GPU.
+        # Skipping the empty slots saves work on a CPU; on a GPU the mask would force a sync.
         if cosines.device.type != "cpu" or present.all():
             return self.plan(cosines)
         plans = torch.zeros_like(cosines)

@@ -8,20 +8,20 @@ from torch.nn.functional import one_hot
 
 
 def patch_side(size: int, image_side: int, multiple: int = 16) -> int:
-    """`size`, given for 224 px images, scaled to a multiple of at least 32 px that fits."""
+    """Scale `size`, given for 224 px images, to a whole `multiple` from 32 px to `image_side`."""
     units = max(round(size * image_side / 224 / multiple), math.ceil(32 / multiple))
     return min(units * multiple, image_side)
 
 
-def rivals(scores: Tensor, labels: Tensor, count: int) -> Tensor:
+def top_wrong_classes(scores: Tensor, labels: Tensor, count: int) -> Tensor:
     """(B, min(count, C - 1)): the wrong classes with the highest scores."""
     wrong = scores.detach().scatter(1, labels[:, None], -torch.inf)
     return wrong.topk(min(count, scores.shape[1] - 1)).indices
 
 
 def gap_coefficients(scores: Tensor, labels: Tensor, count: int) -> Tensor:
-    """(B, C) weights that sum the true logit's lead over each of its `count` best rivals."""
-    wrong = rivals(scores, labels, count)
+    """(B, C) weights that sum the true logit's margins over the `count` highest wrong ones."""
+    wrong = top_wrong_classes(scores, labels, count)
     own = one_hot(labels, scores.shape[1]) * wrong.shape[1]
     return own.scatter(1, wrong, -1).to(scores.dtype)
 

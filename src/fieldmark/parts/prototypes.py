@@ -11,15 +11,27 @@ from fieldmark.parts.ranks import all_reduce_sum
 
 
 class ProtoRegTerms(NamedTuple):
+    """The two scalar terms of `protoreg_loss`."""
+
     aggregation: Tensor
     separation: Tensor
 
 
 @full_precision
 def protoreg_loss(features: Tensor, prototypes: Tensor, labels: Tensor) -> ProtoRegTerms:
-    """Pull each feature (B, D) to its class's prototype (C, D), and push it from the others.
+    """Pull each feature to its class's prototype, and push it from the other prototypes.
 
-    Both terms are unweighted batch means over cosines, with no temperature.
+    Args:
+        features: Shape (B, D), of any length.
+        prototypes: Shape (C, D), a row for each class.
+        labels: Class indices, shape (B,).
+
+    Returns:
+        `aggregation` and `separation`: unweighted batch means over cosines, with no temperature.
+
+    Example:
+        >>> protoreg_loss(torch.eye(2), torch.eye(2), torch.tensor([0, 1]))
+        ProtoRegTerms(aggregation=tensor(-1.), separation=tensor(0.))
     """
     cosines = normalize(features, dim=1) @ normalize(prototypes, dim=1).T  # (B, C)
     own = labels[:, None]
@@ -30,7 +42,19 @@ def protoreg_loss(features: Tensor, prototypes: Tensor, labels: Tensor) -> Proto
 
 
 class PrototypeBank(nn.Module):
-    """Class means of the features seen between two refreshes."""
+    """Class means of the features seen between two refreshes, in the (C, D) buffer `prototypes`.
+
+    Args:
+        classes: The number of classes, C.
+        dim: The width of a feature, D.
+
+    Example:
+        >>> bank = PrototypeBank(classes=2, dim=1)
+        >>> bank.add(torch.tensor([[1.0], [3.0]]), torch.tensor([0, 0]))
+        >>> bank.refresh()
+        >>> bank.prototypes.tolist()
+        [[2.0], [0.0]]
+    """
 
     prototypes: Tensor
     sums: Tensor
@@ -43,7 +67,7 @@ class PrototypeBank(nn.Module):
         self.register_buffer("counts", torch.zeros(classes))
 
     def add(self, features: Tensor, labels: Tensor) -> None:
-        """Count these features towards the next refresh."""
+        """Count (B, D) `features` with their (B,) `labels` towards the next refresh."""
         self.sums.index_add_(0, labels, features.detach().to(self.sums.dtype))
         self.counts.index_add_(0, labels, self.counts.new_ones(len(labels)))
 

@@ -13,9 +13,9 @@ def all_gather(rows: Tensor) -> Tensor:
     """Every rank's rows in rank order, without gradient. All ranks must pass the same shape."""
     if world_size() == 1:
         return rows.detach()
-    shares = [rows.new_empty(rows.shape) for _ in range(world_size())]
-    dist.all_gather(shares, rows.detach().contiguous())
-    return torch.cat(shares)
+    gathered = [rows.new_empty(rows.shape) for _ in range(world_size())]
+    dist.all_gather(gathered, rows.detach().contiguous())
+    return torch.cat(gathered)
 
 
 def all_reduce_sum(values: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ def sinkhorn(
     After two warm-up rounds of up to ten iterations, at most `iterations` run at `epsilon`. A
     problem stops after the first round whose last iteration moved its row potential by less than
     `tolerance` in L1. `drop_solved` spares the work on such problems and leaves the result as it
-    is; it makes the host wait for the device, so by default only a CPU does it.
+    is; it forces a device sync, so by default only a CPU does it.
     """
     if epsilon <= 0 or iterations < 1:
         raise ValueError(f"Sinkhorn needs epsilon > 0 and iterations >= 1: {epsilon, iterations}.")

@@ -1,15 +1,15 @@
 import torch
 
-from fieldmark.parts.anchor import Anchor, half_squared_norm
+from fieldmark.parts.snapshot import WeightSnapshot, half_squared_norm
 
 
 def test_the_anchor_stays_put_and_keeps_its_order():
     weights = [torch.full((2,), float(index)) for index in range(12)]
-    anchor = Anchor(weights)
+    snapshot = WeightSnapshot(weights)
     for weight in weights:
         weight.mul_(3)
-    assert [offset[0].item() for offset in anchor.offsets(weights)] == list(range(0, 24, 2))
-    assert len(anchor.state_dict()) == 12
+    assert [offset[0].item() for offset in snapshot.offsets(weights)] == list(range(0, 24, 2))
+    assert len(snapshot.state_dict()) == 12
 
 
 def test_half_squared_norm_in_value_and_gradient_even_at_zero():

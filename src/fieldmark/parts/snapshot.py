@@ -1,4 +1,4 @@
-"""Where some weights started, and how far they have gone."""
+"""A snapshot of the initial weights, and the L2 penalty on the distance from it."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 
-class Anchor(nn.Module):
+class WeightSnapshot(nn.Module):
     """Clones of some tensors, as buffers, so that they are saved and moved with their owner."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
@@ -24,7 +24,7 @@ class Anchor(nn.Module):
 
 
 class _HalfSquaredNorm(torch.autograd.Function):
-    # Autograd's own rule for norms takes several kernels for each tensor; this takes one for all.
+    """Fused over all tensors: autograd's own rule for norms takes several kernels for each."""
 
     @staticmethod
     def forward(context: Any, *tensors: Tensor) -> Tensor:
