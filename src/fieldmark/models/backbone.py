@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fieldmark.errors import FieldmarkError
-from fieldmark.models.anatomy import Anatomy, as_map
 from fieldmark.models.class_token import class_token_feature, has_shortcut
 from fieldmark.models.spec import BackboneSpec, InputConfig
+from fieldmark.models.structure import ModelStructure, as_map
 
 
 class Encoded(NamedTuple):
@@ -45,7 +45,7 @@ class Backbone(nn.Module):
     def __init__(
         self,
         model: nn.Module,
-        anatomy: Anatomy,
+        structure: ModelStructure,
         spec: BackboneSpec,
         inputs: InputConfig,
         *,
@@ -59,13 +59,13 @@ class Backbone(nn.Module):
         self.inputs = inputs
         self.token_size = token_size  # a ViT's patch side, in pixels
         self.any_size = any_size  # takes other sizes; a ViT, multiples of `token_size`
-        self.dim = anatomy.dim
-        self.map_dim = anatomy.map_dim
-        self.has_map = anatomy.layout is not None
-        self.pool_is_map_mean = anatomy.pool_is_map_mean
-        self.is_transformer = anatomy.is_transformer
-        self.depth = len(anatomy.blocks)
-        self.anatomy = anatomy
+        self.dim = structure.dim
+        self.map_dim = structure.map_dim
+        self.has_map = structure.layout is not None
+        self.pool_is_map_mean = structure.pool_is_map_mean
+        self.is_transformer = structure.is_transformer
+        self.depth = len(structure.blocks)
+        self.structure = structure
         self._trained: list[str] | None = None  # module names; None until `freeze`
         self.__dict__["source_head"] = source_head
 
@@ -83,7 +83,7 @@ class Backbone(nn.Module):
         """A view whose feature also has the mean patch token; None without a class token."""
         if self.spec.patches or not self._has_class_token():
             return None
-        wide = self._derive(self.model, replace(self.anatomy, dim=self.dim + self.map_dim))
+        wide = self._derive(self.model, replace(self.structure, dim=self.dim + self.map_dim))
         wide.spec, wide.any_size = replace(self.spec, patches=True), self.any_size
         return wide
 
@@ -98,7 +98,7 @@ class Backbone(nn.Module):
         """
         features = self.model.forward_features(images)
         pooled = self._pool(features)
-        if self.anatomy.layout == "NLC" and getattr(self.model, "fc_norm", None) is not None:
+        if self.structure.layout == "NLC" and getattr(self.model, "fc_norm", None) is not None:
             features = self.model.fc_norm(features)  # such a ViT has its final norm after pooling
         return Encoded(self._to_map(images, features)(features), pooled)
 
@@ -116,7 +116,7 @@ class Backbone(nn.Module):
         if self._has_class_token():
             # The last block's patch outputs never reach the class token; its inputs do.
             seen: list[Tensor] = []
-            last = self.model.get_submodule(self.anatomy.blocks[-1])
+            last = self.model.get_submodule(self.structure.blocks[-1])
             with last.register_forward_pre_hook(lambda _, args: seen.append(_with_grad(args[0]))):
                 features = self.model.forward_features(images)
             activation = seen[0]
@@ -130,7 +130,7 @@ class Backbone(nn.Module):
         Example:
             >>> last_block = backbone.stages()[-1][-1]
         """
-        names = self.anatomy.blocks
+        names = self.structure.blocks
         groups = [list(group) for _, group in groupby(names, lambda name: name.rpartition(".")[0])]
         if len(groups) == 1:
             groups = [[name] for name in names]
@@ -146,7 +146,7 @@ class Backbone(nn.Module):
         Example:
             >>> backbone.freeze(2)
         """
-        _, self._trained = self.anatomy.cut(blocks)
+        _, self._trained = self.structure.cut(blocks)
         self.requires_grad_(False)
         for name in self._trained:
             self.model.get_submodule(name).requires_grad_(True)
@@ -171,32 +171,32 @@ class Backbone(nn.Module):
             >>> features = top(prefix(images))  # equals backbone(images)
         """
         if blocks == 0:
-            anatomy = Anatomy(dim=self.dim, is_transformer=self.is_transformer)
-            return self, self._derive(_IdentityModel(), anatomy)
+            structure = ModelStructure(dim=self.dim, is_transformer=self.is_transformer)
+            return self, self._derive(_IdentityModel(), structure)
         if type(self.model) not in (ResNet, VisionTransformer):
             return None
-        before, after = self.anatomy.cut(blocks)
+        before, after = self.structure.cut(blocks)
         tail = _without(self.model, before)
         tail._parameters = dict.fromkeys(tail._parameters)  # drops class and position tokens
-        kept = self.anatomy.blocks[-blocks:]
-        order = self.anatomy.order[self.anatomy.order.index(kept[0]) :]
-        top = self._derive(tail, replace(self.anatomy, blocks=kept, order=order))
+        kept = self.structure.blocks[-blocks:]
+        order = self.structure.order[self.structure.order.index(kept[0]) :]
+        top = self._derive(tail, replace(self.structure, blocks=kept, order=order))
         return _Prefix(_without(self.model, after)), top
 
     def _has_class_token(self) -> bool:
         is_token = getattr(self.model, "global_pool", None) == "token"
-        return is_token and self.anatomy.prefix_tokens > 0
+        return is_token and self.structure.prefix_tokens > 0
 
     def _pool(self, features: Tensor) -> Tensor:
         pooled = self.model.forward_head(features)
         if self.spec.patches and self.has_map:
-            return torch.cat([pooled, features[:, self.anatomy.prefix_tokens :].mean(1)], dim=1)
+            return torch.cat([pooled, features[:, self.structure.prefix_tokens :].mean(1)], dim=1)
         return pooled
 
-    def _derive(self, model: nn.Module, anatomy: Anatomy) -> "Backbone":
+    def _derive(self, model: nn.Module, structure: ModelStructure) -> "Backbone":
         top = Backbone(
             model,
-            anatomy,
+            structure,
             self.spec,
             self.inputs,
             source_head=self.source_head,
@@ -207,14 +207,14 @@ class Backbone(nn.Module):
         return top
 
     def _to_map(self, images: Tensor, features: Tensor) -> Callable[[Tensor], Tensor]:
-        layout = self.anatomy.layout
+        layout = self.structure.layout
         if layout is None:
             raise FieldmarkError(
                 f"{self.spec.architecture} gives no feature map. Choose another --backbone."
             )
         grid = (0, 0)
         if layout == "NLC":
-            tokens = features.shape[1] - self.anatomy.prefix_tokens
+            tokens = features.shape[1] - self.structure.prefix_tokens
             aspect = images.shape[2] / images.shape[3] if images.ndim == 4 else 1
             rows = round(sqrt(tokens * aspect))
             grid = (rows, tokens // rows)

@@ -13,10 +13,10 @@ from timm.models import ResNet
 from torch import nn
 
 from fieldmark.errors import FieldmarkError
-from fieldmark.models.anatomy import probe
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.names import Architecture, describe
 from fieldmark.models.spec import BackboneSpec
+from fieldmark.models.structure import trace_structure
 
 MIN_SIZE, MAX_SIZE = 16, 2048  # input sides, in pixels
 
@@ -77,14 +77,14 @@ def wrap_model(model: Any, spec: BackboneSpec, *, has_classifier: bool = False) 
     elif token and is_resizable_vit:
         size = 2 * token
     with _as_size_error(spec):
-        anatomy = probe(model.eval(), size)
+        structure = trace_structure(model.eval(), size)
 
     return Backbone(
         model,
-        anatomy,
+        structure,
         spec,
         replace(architecture.inputs, size=spec.size),
-        source_head=_as_linear(classifier, anatomy.dim),
+        source_head=_as_linear(classifier, structure.dim),
         token_size=token,
         any_size=is_resizable_vit or not architecture.config["fixed_input_size"],
     ).eval()

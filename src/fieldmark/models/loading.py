@@ -11,7 +11,6 @@ from safetensors import SafetensorError
 
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.models import hub
-from fieldmark.models.anatomy import has_attention_blocks
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.building import create_model, make_spec, wrap_model
 from fieldmark.models.cards import default_recipe, find_card, short_names
@@ -25,6 +24,7 @@ from fieldmark.models.names import (
 )
 from fieldmark.models.self_supervised import FORMATS, detect_format
 from fieldmark.models.spec import BackboneSpec, InputConfig
+from fieldmark.models.structure import has_attention_blocks
 from fieldmark.models.weights import StateDict, adapt_state_dict, read_state_dict
 
 __all__ = [

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from fieldmark.data.photos import decode
 from fieldmark.errors import FieldmarkError, suggest
 from fieldmark.inference.model import Model, Photo
-from fieldmark.models.anatomy import as_map
 from fieldmark.models.net import Net
+from fieldmark.models.structure import as_map
 from fieldmark.parts.grad_cam import relevance
 
 TITLES = {"hires-cam": "HiResCAM", "grad-cam": "Grad-CAM", "cam": "CAM"}
@@ -117,7 +117,7 @@ def _traced(net: Net, images: Tensor, method: str, stage: int | None) -> _Trace:
     stages = net.backbone.stages()
     if stage is not None and stage < len(stages):
         return _traced_at_stage(net, images, stage)
-    has_tokens = stages and net.backbone.anatomy.layout == "NLC"
+    has_tokens = stages and net.backbone.structure.layout == "NLC"
     if method == "hires-cam" and has_tokens and hasattr(stages[-1][-1], "attn"):
         return _traced_at_attention(net, images, stages[-1][-1].get_submodule("attn"))
     return _traced_at_end(net, images)
@@ -158,7 +158,7 @@ def _traced_at_stage(net: Net, images: Tensor, stage: int) -> _Trace:
 
     with net.backbone.stages()[stage - 1][-1].register_forward_hook(keep):
         logits = net(images)
-    layout = net.backbone.anatomy.layout
+    layout = net.backbone.structure.layout
     layout = "NLC" if seen[0].ndim == 3 else "NHWC" if layout == "NHWC" else "NCHW"
     side = isqrt(seen[0].shape[1])  # of tokens; the few before the grid are rounded away
     return _Trace(seen[0], partial(as_map, layout=layout, grid=(side, side)), logits)

@@ -116,8 +116,8 @@ def _layers(
 
 def _averaged(backbone: Backbone, output: Tensor) -> Tensor:
     if output.ndim == 4:
-        return output.mean((1, 2) if backbone.anatomy.layout == "NHWC" else (2, 3))
-    prefix = min(backbone.anatomy.prefix_tokens, output.shape[1] - 1)
+        return output.mean((1, 2) if backbone.structure.layout == "NHWC" else (2, 3))
+    prefix = min(backbone.structure.prefix_tokens, output.shape[1] - 1)
     # Tuning acts most on the class token, which an average of the patches would miss.
     return torch.cat([output[:, : min(prefix, 1)].flatten(1), output[:, prefix:].mean(1)], 1)
 

@@ -18,7 +18,7 @@ _NOT_A_BLOCK = re.compile(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Anatomy:
+class ModelStructure:
     """The layers and output shapes of a timm model."""
 
     dim: int  # of the pooled feature
@@ -48,7 +48,7 @@ def as_map(features: Tensor, layout: Layout, grid: tuple[int, int]) -> Tensor:
 
 
 @torch.no_grad()
-def probe(model: Any, size: int) -> Anatomy:
+def trace_structure(model: Any, size: int) -> ModelStructure:
     """Run one blank picture through `model`, which has no classifier and is in eval mode."""
     names = {module: name for name, module in model.named_modules() if name}
     started: dict[str, None] = {}
@@ -78,7 +78,7 @@ def probe(model: Any, size: int) -> Anatomy:
         mean = as_map(features, layout, (side, side)).mean((2, 3))
         map_dim = mean.shape[1]
         is_mean = mean.shape == pooled.shape and torch.allclose(mean, pooled, atol=1e-5)
-    return Anatomy(
+    return ModelStructure(
         dim=pooled.shape[1],
         order=tuple(started),
         blocks=blocks,
