@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from fieldmark.errors import FieldmarkError
 from fieldmark.models import hub
+from fieldmark.models.cards import CARDS, BackboneCard
 from fieldmark.models.loading import (
     BackboneSpec,
     build_backbone,
@@ -115,6 +116,15 @@ def test_cached_weights_load_without_a_request(offline, monkeypatch):
     path.write_bytes(damaged)
     with pytest.raises(FieldmarkError, match=r"damaged\. Delete"):
         load_backbone("test_resnet")
+
+
+def test_a_short_name_without_a_repository_takes_timms_weights(offline, monkeypatch):
+    model = timm.create_model("test_vit").eval()
+    offline("test_vit.r160_in1k", model.state_dict())
+    monkeypatch.setitem(CARDS, "toy", BackboneCard(names={"toy-vit": "test_vit.r160_in1k"}))
+    backbone, images = load_backbone("toy-vit"), IMAGES.repeat(1, 1, 5, 5)
+    assert backbone.spec == resolve_backbone("toy-vit").spec == BackboneSpec("toy-vit", 160)
+    assert_close(backbone.source_head(backbone(images)), model(images))
 
 
 @pytest.mark.parametrize("kind", ["cnn", "vit"])
