@@ -22,10 +22,11 @@ import numpy as np
 
 import fieldmark
 from benchmarks.results import save
-from fieldmark.experiments.statistics import ALPHA, Estimate, holm, over_seeds, pooled
+from fieldmark.evaluation.metrics import ALPHA
+from fieldmark.experiments.statistics import Estimate, holm, over_seeds, pooled
 from fieldmark.experiments.study import Arm, Benchmark, Cell, Result, Study, grid
 from fieldmark.experiments.summary import photo_scores, summarise
-from fieldmark.experiments.tables import Table
+from fieldmark.reporting.tables import Table
 
 SETTINGS = {
     "backbone": "resnet18.a1_in1k",

@@ -14,7 +14,7 @@ from fieldmark.evaluation.retrieval import neighbours, retrieval
 from fieldmark.evaluation.tsne import tsne
 from fieldmark.reporting.evidence import evidence
 from fieldmark.reporting.features import layer_cka, pretrained_features, run_features, run_geometry
-from fieldmark.reporting.outputs import paired_outputs, read_outputs
+from fieldmark.reporting.paired import paired_outputs, read_outputs
 
 __all__ = [
     "cka",

@@ -13,7 +13,7 @@ from benchmarks.study import SETS, verdicts
 from fieldmark.experiments.cells import Result
 from fieldmark.experiments.statistics import holm, interval, over_seeds, pooled
 from fieldmark.experiments.summary import paired, summarise
-from fieldmark.experiments.tables import Table
+from fieldmark.reporting.tables import Table
 
 
 def result(arm, seed, hits, labels=None):

@@ -22,8 +22,9 @@ from fieldmark.evaluation.metrics import score
 from fieldmark.inference.model_file import read_model, write_model
 from fieldmark.reporting import curves, figures, findings, run_page
 from fieldmark.reporting.run_page import write_run_page
-from fieldmark.reporting.saved_run import SavedRun
+from fieldmark.reporting.scored_run import ScoredRun
 from fieldmark.reporting.side_by_side import is_beyond_chance
+from fieldmark.runs.plan import Plan
 from fieldmark.training.auto import climb, steps
 from tests.photo_sets import COLOURS, write_photo
 
@@ -191,7 +192,7 @@ def test_findings_agree_with_scikit_learn(tmp_path):
     generator = torch.Generator().manual_seed(0)
     labels = torch.randint(8, (300,), generator=generator)
     logits = torch.randn(300, 8, generator=generator) + torch.eye(8)[labels]
-    run = SavedRun(made_up(tmp_path / "run", logits, labels))
+    run = ScoredRun(fieldmark.Run(made_up(tmp_path / "run", logits, labels)))
     matrix = confusion_matrix(labels, logits.argmax(1))
     scores = findings.score_classes(run)
     assert [each.top1 for each in scores] == sorted(matrix.diagonal() / matrix.sum(1))
@@ -297,20 +298,40 @@ def test_a_tuning_that_auto_dropped_is_not_shown_as_the_models(photos, tiny, tmp
     assert "Loss term:" not in text
 
 
-@pytest.mark.parametrize(
-    ("method", "kept"),
-    [("protoreg-lp", ["pre-step-2", "step-2"]), ("concept-tuning", ["step-3"])],
-)
-def test_of_two_tunings_the_models_own_is_told_apart(runs, tmp_path, method, kept):
-    run = shutil.copytree(runs[1], tmp_path / "run")
+def auto_run(folder, source, plan, method="probe", kept_epoch=1):
+    """A run of auto that tuned in step-2, after a prelude, and in step-3."""
+    shutil.copytree(source, folder)
     rows = [{"stage": stage, "loss": {"ce": 1}} for stage in ("pre-step-2", "step-2", "step-3")]
-    edit(run / "history.json", epochs=rows)
-    edit(run / "metrics.json", method="auto", kept_epoch=1)
-    plan = ["probe", "protoreg-lp epochs=1", "concept-tuning epochs=1"]
-    (run / "config.toml").write_text(f"[options]\nsteps = {json.dumps(plan)}")
-    write_model(run / "model.safetensors", replace(read_model(runs[1]), method=method))
-    assert [row["stage"] for row in SavedRun(run).kept_history] == kept
-    assert f"stems from the tuning of {kept[-1]}." in curves.provenance(SavedRun(run))
+    edit(folder / "history.json", epochs=rows)
+    edit(folder / "metrics.json", method="auto", kept_epoch=kept_epoch)
+    (folder / "plan.json").write_text(json.dumps({"format": 1, **plan}))
+    write_model(folder / "model.safetensors", replace(read_model(source), method=method))
+    return fieldmark.Run(folder)
+
+
+@pytest.mark.parametrize(
+    ("last", "method", "kept_epoch", "selected", "kept", "said"),
+    [
+        ("ce", "lp-ft", 1, "step-2", ["pre-step-2", "step-2"], "from the tuning of step-2."),
+        ("a.py:Own", "Own", 1, "step-3", ["step-3"], "from the tuning of step-3."),
+        ("lp-ft", "lp-ft", 1, None, ["pre-step-2", "step-2", "step-3"], "of step-2 or step-3."),
+        ("ce", "probe", 0, "step-1", [], "step-2 and step-3 was tried and not kept."),
+    ],
+)
+def test_the_winner_of_a_first_release_plan_is_inferred_where_it_can_be(
+    runs, tmp_path, last, method, kept_epoch, selected, kept, said
+):
+    plan = {"steps": ["probe", "lp-ft epochs=1", f"{last} epochs=1"]}
+    run = auto_run(tmp_path / "run", runs[1], plan, method, kept_epoch)
+    assert run.plan.selected == selected
+    assert [row["stage"] for row in ScoredRun(run).kept_history] == kept
+    assert said in curves.provenance(ScoredRun(run))
+
+
+def test_a_recorded_winner_is_believed_though_two_stages_share_a_method(runs, tmp_path):
+    plan = replace(Plan.from_steps(["probe", "lp-ft", "lp-ft"]), selected="step-3")
+    run = ScoredRun(auto_run(tmp_path / "run", runs[1], plan.to_json(), "lp-ft"))
+    assert [row["stage"] for row in run.kept_history] == ["step-3"]
 
 
 def test_only_an_earlier_report_is_replaced(tmp_path):

@@ -91,8 +91,7 @@ def compare(
     if as_json or dry_run:
         _print_plainly(comparison, as_json)
     else:
-        from fieldmark.experiments.findings import headline
-        from fieldmark.experiments.outputs import comparison_table
+        from fieldmark.reporting.study import comparison_table, headline
 
         print(comparison_table(comparison).terminal())
         print(textwrap.fill(headline(comparison), 100, break_on_hyphens=False))
@@ -153,7 +152,7 @@ def tune(
     if as_json or dry_run:
         _print_plainly(tuning, as_json)
         return
-    from fieldmark.experiments.outputs import tuning_headline, tuning_table
+    from fieldmark.reporting.study import tuning_headline, tuning_table
 
     print(tuning_table(tuning).terminal())
     print(tuning_headline(tuning))

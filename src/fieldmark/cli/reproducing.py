@@ -69,7 +69,7 @@ def _described(report: dict[str, Any], out: Path) -> str:
 
 def _print_plans(as_json: bool) -> None:
     from fieldmark.experiments.reproduction.plan import list_plans
-    from fieldmark.experiments.tables import Table
+    from fieldmark.reporting.tables import Table
 
     plans = list_plans()
     rows = [(p["name"], str(p["trainings"]), p["title"].partition(": ")[2]) for p in plans]

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 ECE_BINS = 15
+ALPHA = 0.05  # the significance level of intervals and tests
+METRICS = {"top1": "top-1", "balanced": "balanced accuracy"}  # that a study can rank by
 
 
 def score(probabilities: Tensor, labels: Tensor) -> dict[str, float]:

@@ -10,11 +10,11 @@ from fieldmark import options, progress
 from fieldmark.algorithms.base import Method
 from fieldmark.algorithms.registry import find_method
 from fieldmark.errors import FieldmarkError, require, suggest
+from fieldmark.evaluation.metrics import METRICS
 from fieldmark.experiments.cells import Arm, Benchmark, bare, grid, refuse_repeats
-from fieldmark.experiments.findings import notes_on
-from fieldmark.experiments.outputs import write_comparison
 from fieldmark.experiments.study import Study
-from fieldmark.experiments.summary import METRICS, summarise
+from fieldmark.experiments.summary import summarise
+from fieldmark.reporting.study import notes_on, write_comparison
 from fieldmark.runs.files import user_path
 from fieldmark.training.request import merge
 

@@ -14,6 +14,7 @@ from fieldmark.experiments.store import Store
 from fieldmark.experiments.tasks import Failed, run_cell, run_trial
 from fieldmark.experiments.workers import Task, workers
 from fieldmark.progress import logger
+from fieldmark.reporting.tables import describe_values
 from fieldmark.runs.folder import MODEL
 
 
@@ -136,7 +137,3 @@ class Schedule:
 
     def _forget_failure(self, name: str) -> None:
         (self.store.path / "failures" / f"{name}.txt").unlink(missing_ok=True)
-
-
-def describe_values(values: dict[str, Any]) -> str:
-    return " ".join(f"{name}={value}" for name, value in values.items()) or "the defaults"

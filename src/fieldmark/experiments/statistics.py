@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-ALPHA = 0.05
+from fieldmark.evaluation.metrics import ALPHA
 
 
 class Noise(NamedTuple):

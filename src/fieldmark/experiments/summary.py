@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fieldmark.evaluation.metrics import ALPHA
 from fieldmark.experiments.cells import Result
-from fieldmark.experiments.statistics import ALPHA, Estimate, holm, interval, over_seeds
-
-METRICS = {"top1": "top-1", "balanced": "balanced accuracy"}
+from fieldmark.experiments.statistics import Estimate, holm, interval, over_seeds
 
 
 @dataclass(frozen=True, kw_only=True)

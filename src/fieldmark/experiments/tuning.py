@@ -11,11 +11,11 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.experiments.cells import MAX_TRIALS, Arm, Benchmark, grid, request, resolve
 from fieldmark.experiments.estimating import estimate
 from fieldmark.experiments.jobs import Planner
-from fieldmark.experiments.outputs import write_tuning
 from fieldmark.experiments.schedule import Schedule
 from fieldmark.experiments.search import PARALLEL
 from fieldmark.experiments.store import Store
 from fieldmark.progress import logger
+from fieldmark.reporting.study import write_tuning
 from fieldmark.runs.config_file import config_text
 from fieldmark.runs.files import user_path
 from fieldmark.runs.folder import CONFIG

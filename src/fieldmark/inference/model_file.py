@@ -89,6 +89,15 @@ def read_model(path: Path) -> ModelBundle:
         ) from error
 
 
+def read_header(path: Path) -> dict[str, Any]:
+    """A model file's header without its weights; empty if the file is gone or unreadable."""
+    try:
+        with safe_open(path, "pt") as file:
+            return dict(json.loads(file.metadata()[_HEADER_KEY]))
+    except (SafetensorError, OSError, ValueError, LookupError, TypeError):
+        return {}
+
+
 def _model_file(path: Path) -> Path:
     if not path.exists():
         raise FieldmarkError(f"There is no model at {path}. Give a run folder or its {MODEL}.")

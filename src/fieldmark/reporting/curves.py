@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from fieldmark.reporting import charts
-from fieldmark.reporting.saved_run import SavedRun
+from fieldmark.reporting.scored_run import ScoredRun
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -42,12 +42,12 @@ def has_epochs(history: Sequence[Row]) -> bool:
     return any("loss" in row for row in history)
 
 
-def provenance(run: SavedRun) -> str:
+def provenance(run: ScoredRun) -> str:
     """What `auto` made its model of, which its curves alone would not tell."""
     if not run.is_auto:
         return ""
-    kept = [stage for stage, is_kept in run.tuning_steps.items() if is_kept]
-    dropped = [stage for stage in run.tuning_steps if stage not in kept]
+    kept = [stage for stage, is_kept in run.tuned_stages.items() if is_kept]
+    dropped = [stage for stage in run.tuned_stages if stage not in kept]
     text = "The model is a head on the frozen backbone."
     if kept:
         text = f"The model stems from the tuning of {' or '.join(kept)}."
@@ -56,7 +56,7 @@ def provenance(run: SavedRun) -> str:
     return text
 
 
-def of_one_run(run: SavedRun) -> Iterator[tuple[str, "Figure"]]:
+def of_one_run(run: ScoredRun) -> Iterator[tuple[str, "Figure"]]:
     """Figures, each with a name for its file."""
     if not has_epochs(run.history):
         return
@@ -75,7 +75,7 @@ def of_one_run(run: SavedRun) -> Iterator[tuple[str, "Figure"]]:
             yield title, charts.lines(title, {title: points}, unit=unit, stages=stages)
 
 
-def of_several_runs(runs: Sequence[SavedRun]) -> Iterator[tuple[str, "Figure"]]:
+def of_several_runs(runs: Sequence[ScoredRun]) -> Iterator[tuple[str, "Figure"]]:
     """Without the steps that were not kept."""
     rows = [row for run in runs for row in run.kept_history]
     if not has_epochs(rows):
@@ -98,16 +98,16 @@ def _epochs(history: Sequence[Row]) -> Iterator[int]:
     return accumulate(int("loss" in row) for row in history)  # a probe's row is no epoch
 
 
-def _stages(run: SavedRun) -> list[tuple[float, str]]:
+def _stages(run: ScoredRun) -> list[tuple[float, str]]:
     starts: dict[str, float] = {}
     for epoch, row in zip(_epochs(run.history), run.history, strict=True):
         if "loss" in row:
             starts.setdefault(row["stage"], epoch - 0.5)
-    if len(starts) == 1 and not any(map(run.is_dropped, starts)):
+    kept = {row["stage"] for row in run.kept_history}
+    if len(starts) == 1 and starts.keys() <= kept:
         return []
     return [
-        (start, f"{stage}, not kept" if run.is_dropped(stage) else stage)
-        for stage, start in starts.items()
+        (start, stage if stage in kept else f"{stage}, not kept") for stage, start in starts.items()
     ]
 
 

@@ -25,10 +25,9 @@ from fieldmark.reporting import concepts
 from fieldmark.reporting.evidence import evidence
 from fieldmark.reporting.explanation import Concepts, Explanation, Neighbour
 from fieldmark.reporting.explanation_page import check_page_path, write_explanations
-from fieldmark.reporting.outputs import photos_by_class
-from fieldmark.runs.config_file import read_config
 from fieldmark.runs.files import user_path
-from fieldmark.runs.folder import CONFIG, MODEL, SPLIT
+from fieldmark.runs.folder import MODEL, SPLIT
+from fieldmark.runs.run import Run
 
 MAX_PHOTOS = 100
 _NEIGHBOURS = 3  # a class
@@ -77,7 +76,7 @@ class _TrainingPhotos:
 
     def __init__(self, model: Model, folder: Path | None) -> None:
         self.model = model
-        self.paths = photos_by_class(folder, "train") if folder else {}
+        self.paths = Run(folder).split.by_class("train") if folder else {}
         self.encoded: dict[str, dict[Path, Tensor]] = {}
         self.unreadable: list[Path] = []
 
@@ -186,7 +185,7 @@ def _run_of(model: Path) -> Path | None:
 def _patch_options(model: Model, folder: Path | None) -> RareOptions | None:
     if not concepts.is_concept_tuning(model):
         return None
-    used = read_config(folder / CONFIG).get("options", {}) if folder else {}
+    used = Run(folder).config.get("options", {}) if folder else {}
     return parse_options(
         RareOptions, {name: used[name] for name in field_names(RareOptions) if name in used}
     )

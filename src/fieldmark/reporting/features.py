@@ -23,29 +23,22 @@ from fieldmark.models.backbone import Backbone
 from fieldmark.models.devices import choose_device, inference_batch_size
 from fieldmark.models.loading import load_backbone
 from fieldmark.models.names import is_file_name
-from fieldmark.reporting.outputs import (
-    Outputs,
-    RunPath,
-    photos_by_class,
-    read_outputs,
-    run_folder,
-    saved_tensor,
-)
 from fieldmark.runs.folder import MODEL
-from fieldmark.runs.run import Run
+from fieldmark.runs.outputs import RunOutputs
+from fieldmark.runs.run import Run, RunPath
 
 _MIN_A_CLASS = 5  # for a class mean and a principal component
 
 
-def run_features(outputs: Outputs, device: str = "auto") -> Tensor:
+def run_features(outputs: RunOutputs, device: str = "auto") -> Tensor:
     """(N, D), the head's input for these photos: as saved, or else computed."""
-    saved = saved_tensor(outputs.folder, f"{outputs.split}.features")
+    saved = outputs.features
     if saved is not None:
-        return saved[outputs.rows].float()
+        return saved
     return _head_inputs(read_model(outputs.folder), _photos(outputs), device)
 
 
-def pretrained_features(outputs: Outputs, device: str = "auto") -> Tensor:
+def pretrained_features(outputs: RunOutputs, device: str = "auto") -> Tensor:
     """(N, D): the same photos through the backbone as it was before tuning."""
     bundle = read_model(outputs.folder)
     backbone = _pretrained(outputs.folder, bundle)
@@ -54,12 +47,12 @@ def pretrained_features(outputs: Outputs, device: str = "auto") -> Tensor:
 
 def run_geometry(run: RunPath, most: int = 2000, device: str = "auto") -> dict[str, float]:
     """`prototype_geometry` of the finished model, from about `most` photos of each split."""
-    folder = run_folder(run)
+    folder = Run.open(run).folder
     bundle = read_model(folder)
     picks = sample_rows(len(bundle.classes), max(2, most // _MIN_A_CLASS)).tolist()
     arrays = []
     for split in ("train", "val"):
-        by_class = photos_by_class(folder, split)
+        by_class = Run(folder).split.by_class(split)
         groups = [by_class.get(bundle.classes[pick], []) for pick in picks]
         chosen = [
             (photos[row], label)
@@ -78,7 +71,7 @@ def layer_cka(
 
     Both models see the same seeded sample of `run`'s held-out photos.
     """
-    outputs = read_outputs(run)
+    outputs = Run.open(run).outputs()
     paths = _photos(outputs.take(sample_rows(len(outputs.paths), photos)))
 
     def layers(folder: Path, pretrained: bool) -> list[Tensor]:
@@ -87,7 +80,7 @@ def layer_cka(
 
     return cka_matrix(
         layers(outputs.folder, False),
-        layers(outputs.folder, True) if other is None else layers(run_folder(other), False),
+        layers(outputs.folder, True) if other is None else layers(Run.open(other).folder, False),
     )
 
 
@@ -130,7 +123,7 @@ def _pretrained(folder: Path, bundle: ModelBundle) -> Backbone:
     return (spec.patches and backbone.with_patches()) or backbone
 
 
-def _photos(outputs: Outputs) -> tuple[Path, ...]:
+def _photos(outputs: RunOutputs) -> tuple[Path, ...]:
     return tuple(outputs.root / path for path in outputs.paths)
 
 

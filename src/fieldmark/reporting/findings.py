@@ -5,14 +5,47 @@ import statistics
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import torch
+from torch import Tensor
 
 from fieldmark.data.names import pluralise
 from fieldmark.errors import truncate_list
-from fieldmark.reporting.saved_run import SPLIT_WORDS, SavedRun
+from fieldmark.evaluation.calibration import Calibration
+from fieldmark.evaluation.ranking import hits
+from fieldmark.evaluation.reliability import Reliability, reliability
+from fieldmark.runs.outputs import RunOutputs
+
+if TYPE_CHECKING:
+    from fieldmark.reporting.scored_run import ScoredRun
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 _ADVISED_CLASSES = 3
 _FLOORS = (0.5, 0.7, 0.9, 0.99)
+_ROWS_AT_ONCE = 2048
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """A run's answer for each scored photo; all are (N,)."""
+
+    predicted: Tensor
+    confidence: Tensor
+    right: Tensor
+    in_top5: Tensor
+
+    @classmethod
+    def of(cls, outputs: RunOutputs, calibration: Calibration) -> Self:
+        logits, labels = outputs.logits, outputs.labels
+        tops = [calibration.probabilities(rows).amax(1) for rows in logits.split(_ROWS_AT_ONCE)]
+        predicted = logits.argmax(1)
+        return cls(predicted, torch.cat(tops), predicted == labels, hits(logits, labels, 5))
+
+    @property
+    def reliability(self) -> Reliability:
+        # As one column of top probabilities, where class 0 means right: (N, C) can be huge.
+        return reliability(self.confidence[:, None], (~self.right).long())
 
 
 @dataclass(frozen=True)
@@ -57,9 +90,9 @@ def wilson_interval(right: int, count: int) -> tuple[float, float]:
     return max(low, 0.0), min(high, 1.0)
 
 
-def find_mistakes(run: SavedRun) -> list[Mistake]:
+def find_mistakes(run: "ScoredRun") -> list[Mistake]:
     """The most confident first."""
-    outputs, marks = run.outputs, run.marks
+    outputs, marks = run.outputs, run.predictions
     predicted, confidence = marks.predicted.tolist(), marks.confidence.tolist()
     rows = sorted((~marks.right).nonzero()[:, 0].tolist(), key=lambda row: -confidence[row])
     return [
@@ -70,12 +103,15 @@ def find_mistakes(run: SavedRun) -> list[Mistake]:
     ]
 
 
-def score_classes(run: SavedRun) -> list[ClassScore]:
+def score_classes(run: "ScoredRun") -> list[ClassScore]:
     """Each class that has scored photos, also one that the model lacks; the weakest first."""
     guesses: dict[str, Counter[str]] = defaultdict(Counter)
     in_top5: Counter[str] = Counter()
     for name, predicted, hit in zip(
-        run.outputs.names, run.marks.predicted.tolist(), run.marks.in_top5.tolist(), strict=True
+        run.outputs.names,
+        run.predictions.predicted.tolist(),
+        run.predictions.in_top5.tolist(),
+        strict=True,
     ):
         guesses[name][run.classes[predicted]] += 1
         in_top5[name] += hit
@@ -106,9 +142,9 @@ def find_confusions(mistakes: list[Mistake]) -> list[Confusion]:
     return sorted(pairs, key=lambda pair: -len(pair.forth) - len(pair.back))
 
 
-def confidence_levels(run: SavedRun) -> list[tuple[float, float, float]]:
+def confidence_levels(run: "ScoredRun") -> list[tuple[float, float, float]]:
     """Floors of confidence, each with the share of photos that reach it and their accuracy."""
-    marks = run.marks
+    marks = run.predictions
     reached = {floor: marks.confidence >= floor for floor in _FLOORS}
     return [
         (floor, rows.double().mean().item(), marks.right[rows].double().mean().item())
@@ -116,7 +152,7 @@ def confidence_levels(run: SavedRun) -> list[tuple[float, float, float]]:
     ]
 
 
-def advise(run: SavedRun, scores: list[ClassScore]) -> list[tuple[str, str]]:
+def advise(run: "ScoredRun", scores: list[ClassScore]) -> list[tuple[str, str]]:
     """What to photograph next: each a subject, and the rest of its sentence."""
     sizes = {name: len(photos) for name, photos in run.training_photos.items()}
     usual = statistics.median_low(sizes.values())
@@ -141,9 +177,8 @@ def advise(run: SavedRun, scores: list[ClassScore]) -> list[tuple[str, str]]:
     if run.split is None:
         advice.append(("More of every class", ", so that some can be held out to score the model."))
     elif unscored := [name for name in sizes if name not in scored]:
-        advice.append(
-            (truncate_list(unscored), f": no {SPLIT_WORDS[run.split]} photos, so no score.")
-        )
+        split = "test" if run.split == "test" else "validation"
+        advice.append((truncate_list(unscored), f": no {split} photos, so no score."))
     if run.split != "test" or not advice:
         advice.append(
             (

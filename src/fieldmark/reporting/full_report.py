@@ -16,12 +16,12 @@ from fieldmark.progress import logger
 from fieldmark.reporting import insides, pages, side_by_side
 from fieldmark.reporting.figures import COLOURS, FORMATS, inline, save
 from fieldmark.reporting.findings import wilson_interval
-from fieldmark.reporting.outputs import run_folder
 from fieldmark.reporting.run_page import describe_run
-from fieldmark.reporting.saved_run import SPLIT_WORDS, SavedRun
+from fieldmark.reporting.scored_run import SPLIT_WORDS, ScoredRun
 from fieldmark.reporting.sections import Charts, Section, Sheet
 from fieldmark.runs.files import user_path
 from fieldmark.runs.folder import REPORT
+from fieldmark.runs.run import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -51,7 +51,7 @@ def report(
     choose_device(device)
     saved = _read_runs([runs] if isinstance(runs, str | PathLike) else runs, split)
     page = _page_path(out, saved)
-    if page != saved[0].folder / REPORT:  # which is the run's own
+    if page != saved[0].run.folder / REPORT:  # which is the run's own
         pages.check_replaceable(page, "report")
     drawn: list[tuple[str, Callable[[], Figure]]] = []
 
@@ -77,28 +77,26 @@ def report(
     return page
 
 
-def _read_runs(paths: Iterable[AnyPath], split: str | None) -> list[SavedRun]:
-    folders = list({folder.resolve(): folder for folder in map(run_folder, paths)}.values())
-    if not 1 <= len(folders) <= MAX_RUNS:
+def _read_runs(paths: Iterable[AnyPath], split: str | None) -> list[ScoredRun]:
+    runs = list({run.folder.resolve(): run for run in map(Run.open, paths)}.values())
+    if not 1 <= len(runs) <= MAX_RUNS:
         raise FieldmarkError(
-            f"A report takes 1 to {MAX_RUNS} runs, not {len(folders)}. "
+            f"A report takes 1 to {MAX_RUNS} runs, not {len(runs)}. "
             "For more, use `fieldmark compare`."
         )
     if split not in (None, *SPLIT_WORDS):
         raise FieldmarkError(f"The split is test or val, not {split!r}.")
-    runs = [SavedRun(folder) for folder in folders]
     asked = [each for each in SPLIT_WORDS if split in (None, each)]
-    shared = next((each for each in asked if all(each in run.splits for run in runs)), None)
+    shared = next((each for each in asked if all(run.metrics[each] for run in runs)), None)
     if shared is None and (split or len(runs) > 1):
         lacking = "; ".join(
             f"{truncate_list(without)}: no {SPLIT_WORDS[each]} photos"
             for each in asked
-            if (without := [run.folder for run in runs if each not in run.splits])
+            if (without := [run.folder for run in runs if not run.metrics[each]])
         )
         raise FieldmarkError(f"{lacking}. Give runs that were all scored on the same split.")
-    for run, name in zip(runs, _distinct_names(folders), strict=True):
-        run.name, run.split = name, shared
-    return runs
+    names = _distinct_names([run.folder for run in runs])
+    return [ScoredRun(run, name, shared) for run, name in zip(runs, names, strict=True)]
 
 
 def _distinct_names(folders: Sequence[Path]) -> list[str]:
@@ -109,9 +107,9 @@ def _distinct_names(folders: Sequence[Path]) -> list[str]:
     return ["/".join(parts[-depth:]) for parts in paths]
 
 
-def _page_path(out: AnyPath | None, runs: Sequence[SavedRun]) -> Path:
+def _page_path(out: AnyPath | None, runs: Sequence[ScoredRun]) -> Path:
     if out is None:
-        return runs[0].folder / (REPORT if len(runs) == 1 else "comparison.html")
+        return runs[0].run.folder / (REPORT if len(runs) == 1 else "comparison.html")
     path = user_path(out)
     if path.suffix.lower() in (".html", ".htm"):
         return path
@@ -123,8 +121,8 @@ def _page_path(out: AnyPath | None, runs: Sequence[SavedRun]) -> Path:
     return path / REPORT
 
 
-def _describe_runs(runs: Sequence[SavedRun]) -> dict[str, Any]:
-    best, second, *_ = sorted(runs, key=lambda run: -run.marks.right.double().mean().item())
+def _describe_runs(runs: Sequence[ScoredRun]) -> dict[str, Any]:
+    best, second, *_ = sorted(runs, key=lambda run: -run.predictions.right.double().mean().item())
     return {
         "runs": runs,
         "split": best.split and SPLIT_WORDS[best.split],
@@ -132,12 +130,13 @@ def _describe_runs(runs: Sequence[SavedRun]) -> dict[str, Any]:
         "second": second,
         "lead": side_by_side.lead(best, second, runs),
         "intervals": [
-            wilson_interval(int(run.marks.right.sum()), len(run.marks.right)) for run in runs
+            wilson_interval(int(run.predictions.right.sum()), len(run.predictions.right))
+            for run in runs
         ],
     }
 
 
-def _sections(runs: Sequence[SavedRun], saved_only: bool, device: str) -> Iterator[Section]:
+def _sections(runs: Sequence[ScoredRun], saved_only: bool, device: str) -> Iterator[Section]:
     if len(runs) > 1:
         logger.info("Comparing the runs' scores.")
         yield side_by_side.training(runs)

@@ -17,9 +17,9 @@ from fieldmark.progress import logger
 from fieldmark.reporting import charts, curves
 from fieldmark.reporting.features import layer_cka, pretrained_features, run_features, run_geometry
 from fieldmark.reporting.looking import evidence_section
-from fieldmark.reporting.outputs import Outputs, saved_tensor
-from fieldmark.reporting.saved_run import SavedRun
+from fieldmark.reporting.scored_run import ScoredRun
 from fieldmark.reporting.sections import STRIP, Chart, Charts, Note, Section, Sheet, Table, Tile
+from fieldmark.runs.outputs import RunOutputs
 
 PLOTTED_CLASSES = 20
 ENCODED_PHOTOS = 600  # the most that one analysis sends through a model
@@ -28,7 +28,7 @@ QUERIES = 2000
 KS = (1, 3, 5)
 
 
-def sections(runs: Sequence[SavedRun], device: str | None) -> Iterator[Section]:
+def sections(runs: Sequence[ScoredRun], device: str | None) -> Iterator[Section]:
     """With no `device`, no model is run."""
     if runs[0].split:
         logger.info("Analysing features.")
@@ -47,9 +47,9 @@ def sections(runs: Sequence[SavedRun], device: str | None) -> Iterator[Section]:
 class _Space:
     """A run's scored photos and their features: all if they were saved, else the first classes'."""
 
-    def __init__(self, run: SavedRun, device: str | None) -> None:
+    def __init__(self, run: ScoredRun, device: str | None) -> None:
         self.run, self._device = run, device
-        self._is_saved = saved_tensor(run.folder, f"{run.split}.features") is not None
+        self._is_saved = run.outputs.features is not None
         self.outputs = run.outputs
         if not self._is_saved:
             self.outputs = self.outputs.take(
@@ -75,7 +75,7 @@ def _embedding(spaces: Sequence[_Space], device: str | None) -> Section:
     )
     by_classes: dict[tuple[str, ...], list[Chart]] = defaultdict(list)
 
-    def plot(title: str, features: Tensor, outputs: Outputs) -> None:
+    def plot(title: str, features: Tensor, outputs: RunOutputs) -> None:
         layout = tsne(features, outputs.labels, PLOTTED_CLASSES)
         name_of = dict(zip(outputs.labels.tolist(), outputs.names, strict=True))
         names = tuple(name_of[number] for number in layout.classes.tolist())
@@ -136,7 +136,7 @@ def _example_queries(space: _Space, count: int) -> list[str]:
     return [paths[row] for row in sample_rows(len(paths), count).tolist()]
 
 
-def _found(outputs: Outputs, features: Tensor, path: str) -> list[Tile]:
+def _found(outputs: RunOutputs, features: Tensor, path: str) -> list[Tile]:
     query = outputs.paths.index(path)
     cosines, rows = neighbours(features, [query], STRIP - 1)
     tiles = [Tile.of(outputs.photo(query), f"Query\n{outputs.names[query]}")]
@@ -147,7 +147,7 @@ def _found(outputs: Outputs, features: Tensor, path: str) -> list[Tile]:
     return tiles
 
 
-def _geometry(runs: Sequence[SavedRun], device: str | None) -> Section:
+def _geometry(runs: Sequence[ScoredRun], device: str | None) -> Section:
     section = Section(
         "Prototype geometry",
         "A prototype is the mean of a class's features. A low spread means tight classes that lie "
@@ -156,7 +156,7 @@ def _geometry(runs: Sequence[SavedRun], device: str | None) -> Section:
     rows = []
     for run in runs if device else ():
         with section.trying(run.name):
-            found = run_geometry(run.folder, ENCODED_PHOTOS, str(device))
+            found = run_geometry(run.run, ENCODED_PHOTOS, str(device))
             cells = (f"{found[key]:.3f}" if key in found else "n/a" for key in geometry.TITLES)
             rows.append([run.name, *cells])
     if rows:
@@ -182,7 +182,7 @@ def _geometry(runs: Sequence[SavedRun], device: str | None) -> Section:
     return section
 
 
-def _layers(runs: Sequence[SavedRun], device: str) -> Section:
+def _layers(runs: Sequence[ScoredRun], device: str) -> Section:
     section = Section(
         "Which layers changed",
         f"Linear CKA between the blocks of two models, on {CKA_PHOTOS} photos at most. It is 1 "
@@ -193,7 +193,7 @@ def _layers(runs: Sequence[SavedRun], device: str) -> Section:
     for run, other in pairs:
         against = other.name if other else "the pretrained model"
         with section.trying(f"{run.name} against {against}"):
-            matrix = layer_cka(run.folder, other.folder if other else None, CKA_PHOTOS, device)
+            matrix = layer_cka(run.run, other.run if other else None, CKA_PHOTOS, device)
             figure = charts.similarity(matrix, run.name, against)
             drawn.append(Chart(f"CKA of {run.name} with {against}", figure))
             if other is None:

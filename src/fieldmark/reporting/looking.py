@@ -9,12 +9,12 @@ import numpy as np
 from fieldmark.evaluation.arrays import sample_rows
 from fieldmark.inference.model import Model, load
 from fieldmark.reporting.evidence import TITLES, evidence, methods_for
-from fieldmark.reporting.outputs import Outputs
-from fieldmark.reporting.saved_run import SavedRun
+from fieldmark.reporting.scored_run import ScoredRun
 from fieldmark.reporting.sections import STRIP, Note, Section, Sheet, Tile
+from fieldmark.runs.outputs import RunOutputs
 
 
-def evidence_section(runs: Sequence[SavedRun], device: str) -> Section:
+def evidence_section(runs: Sequence[ScoredRun], device: str) -> Section:
     section = Section(
         "Where the model looks",
         "The evidence for each photo's true class. It should lie on the subject, not on the "
@@ -25,7 +25,7 @@ def evidence_section(runs: Sequence[SavedRun], device: str) -> Section:
     by_stage = []
     for run in runs if photos.paths else ():
         with section.trying(run.name):
-            model = load(run.folder, device=device)
+            model = load(run.run, device=device)
             if not (methods := methods_for(model)):
                 section.add(Note(f"The backbone of {run.name} gives no feature map."))
                 continue
@@ -52,10 +52,12 @@ def evidence_section(runs: Sequence[SavedRun], device: str) -> Section:
     return section
 
 
-def _chosen_photos(runs: Sequence[SavedRun]) -> Outputs:
+def _chosen_photos(runs: Sequence[ScoredRun]) -> RunOutputs:
     """In turn: one that every run gets right, one that only some do, and one that none does."""
     outputs = runs[0].outputs
-    marks = [dict(zip(run.outputs.paths, run.marks.right.tolist(), strict=True)) for run in runs]
+    marks = [
+        dict(zip(run.outputs.paths, run.predictions.right.tolist(), strict=True)) for run in runs
+    ]
     known = set.intersection(*(set(run.classes) for run in runs))
     groups: list[list[int]] = [[], [], []]
     for row, (path, name) in enumerate(zip(outputs.paths, outputs.names, strict=True)):
@@ -70,7 +72,7 @@ def _chosen_photos(runs: Sequence[SavedRun]) -> Outputs:
     return outputs.take(in_turn[:STRIP])
 
 
-def _map(model: Model, photos: Outputs, row: int, method: str, guess: str) -> Tile:
+def _map(model: Model, photos: RunOutputs, row: int, method: str, guess: str) -> Tile:
     found = evidence(model, photos.photo(row), photos.names[row], method=method)
     caption = "Right" if guess == found.label else f"Taken for {guess}"
     if not found.map.any():
@@ -78,7 +80,7 @@ def _map(model: Model, photos: Outputs, row: int, method: str, guess: str) -> Ti
     return Tile.drawn(found.picture(), photos.photo(row), caption)
 
 
-def _stages(model: Model, photos: Outputs) -> list[Tile]:
+def _stages(model: Model, photos: RunOutputs) -> list[Tile]:
     count = len(model.bundle.net.backbone.stages())
     if count < 2:
         return []

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from markupsafe import Markup
 
 from fieldmark.reporting import charts, curves, figures, findings, pages
-from fieldmark.reporting.saved_run import SPLIT_WORDS, SavedRun
+from fieldmark.reporting.scored_run import SPLIT_WORDS, ScoredRun
 from fieldmark.runs.folder import REPORT
+from fieldmark.runs.run import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,10 +25,12 @@ Show = Callable[[str, "Figure"], Markup]
 def write_run_page(folder: Path) -> Path:
     """Without matplotlib the page has all but its charts."""
     show = _inline if find_spec("matplotlib") else None
-    return pages.write_page(folder / REPORT, "run.html", **describe_run(SavedRun(folder), show))
+    return pages.write_page(
+        folder / REPORT, "run.html", **describe_run(ScoredRun(Run.open(folder)), show)
+    )
 
 
-def describe_run(run: SavedRun, show: Show | None) -> dict[str, Any]:
+def describe_run(run: ScoredRun, show: Show | None) -> dict[str, Any]:
     """The values of run.html. `show` turns a named figure into what the page holds."""
     scores = findings.score_classes(run) if run.split else []
     values = {
@@ -50,7 +53,7 @@ def describe_run(run: SavedRun, show: Show | None) -> dict[str, Any]:
         if (photos := run.training_photos.get(name))
     }
     shown = [*mistakes[:MISTAKES], *(pair.forth[0] for pair in pairs)]
-    count, bins = len(run.marks.right), run.marks.reliability
+    count, bins = len(run.predictions.right), run.predictions.reliability
     right = count - len(mistakes)
     return values | {
         "split": SPLIT_WORDS[run.split],
@@ -64,7 +67,7 @@ def describe_run(run: SavedRun, show: Show | None) -> dict[str, Any]:
         "mistakes": mistakes[:MISTAKES],
         "uris": pages.thumbnails([*examples.values(), *(mistake.photo for mistake in shown)]),
         "ece": bins.ece,
-        "confidence": run.marks.confidence.mean().item(),
+        "confidence": run.predictions.confidence.mean().item(),
         "levels": findings.confidence_levels(run),
         "reliability": show and show("Reliability", charts.reliability_diagram(bins)),
     }

@@ -10,11 +10,12 @@ from torch import Tensor
 from fieldmark.errors import FieldmarkError
 from fieldmark.evaluation.ranking import hits, negative_transfer, per_class_win_ratio, win_ratio
 from fieldmark.reporting import charts, curves, findings
-from fieldmark.reporting.outputs import Outputs, paired_outputs
 from fieldmark.reporting.pages import percent
+from fieldmark.reporting.paired import paired_outputs
 from fieldmark.reporting.run_page import CLASSES
-from fieldmark.reporting.saved_run import SavedRun
+from fieldmark.reporting.scored_run import ScoredRun
 from fieldmark.reporting.sections import STRIP, Chart, Charts, Note, Section, Sheet, Table, Tile
+from fieldmark.runs.outputs import RunOutputs
 
 BASELINES = ("scratch", "probe")
 _CHI_SQUARED_95 = 3.841
@@ -32,31 +33,31 @@ def is_beyond_chance(a_hits: Tensor, b_hits: Tensor) -> bool:
     return max(abs(only_a - only_b) - 1, 0) > math.sqrt(_CHI_SQUARED_95 * (only_a + only_b))
 
 
-def lead(best: SavedRun, second: SavedRun, runs: Sequence[SavedRun]) -> Lead | None:
+def lead(best: ScoredRun, second: ScoredRun, runs: Sequence[ScoredRun]) -> Lead | None:
     """None unless all the runs scored the same photos."""
     for run in (run for run in runs if run is not best):
         try:
-            shared, _ = paired_outputs(best.folder, run.folder, best.split)
+            shared, _ = paired_outputs(best.run, run.run, best.split)
         except FieldmarkError:
             return None
         if not len(shared.paths) == len(best.outputs.paths) == len(run.outputs.paths):
             return None
-    a, b = map(_hits, paired_outputs(best.folder, second.folder, best.split))
+    a, b = map(_hits, paired_outputs(best.run, second.run, best.split))
     return Lead(len(a), 100 * int(a.sum() - b.sum()) / len(a), is_beyond_chance(a, b))
 
 
-def training(runs: Sequence[SavedRun]) -> Section:
+def training(runs: Sequence[ScoredRun]) -> Section:
     section = Section("Training", curves.CAPTION)
     if drawn := [Chart(*each) for each in curves.of_several_runs(runs)]:
         section.add(Charts(drawn))
     for run in runs:
         if text := curves.provenance(run):
-            hidden = " Its curves are left out." * (not all(run.tuning_steps.values()))
+            hidden = " Its curves are left out." * (not all(run.tuned_stages.values()))
             section.add(Note(f"{run.name}: {text}{hidden}"))
     return section
 
 
-def classes(runs: Sequence[SavedRun]) -> Section:
+def classes(runs: Sequence[ScoredRun]) -> Section:
     section = Section("Class by class", "Top-1 / top-5, with the first run's weakest first.")
     scores = [{score.name: score for score in findings.score_classes(run)} for run in runs]
     names = list(dict.fromkeys(name for each in scores for name in each))
@@ -71,7 +72,7 @@ def classes(runs: Sequence[SavedRun]) -> Section:
     return section
 
 
-def confidence(runs: Sequence[SavedRun]) -> Section:
+def confidence(runs: Sequence[ScoredRun]) -> Section:
     section = Section(
         "Confidence",
         "Dots on the dashed line mean that the confidence is right; below it, too high. "
@@ -80,7 +81,7 @@ def confidence(runs: Sequence[SavedRun]) -> Section:
     diagrams = [
         Chart(f"Reliability of {run.name}", charts.reliability_diagram(bins, run.name))
         for run in runs
-        for bins in [run.marks.reliability]
+        for bins in [run.predictions.reliability]
     ]
     section.add(Charts(diagrams))
     for run in runs:
@@ -89,7 +90,7 @@ def confidence(runs: Sequence[SavedRun]) -> Section:
     return section
 
 
-def wins(runs: Sequence[SavedRun]) -> Section:
+def wins(runs: Sequence[ScoredRun]) -> Section:
     first, *others = runs
     section = Section(
         "Win ratio",
@@ -99,7 +100,7 @@ def wins(runs: Sequence[SavedRun]) -> Section:
     rows, drawn, extremes = [], [], []
     for run in others:
         with section.trying(f"{run.name} against {first.name}"):
-            own, theirs = paired_outputs(run.folder, first.folder, run.split)
+            own, theirs = paired_outputs(run.run, first.run, run.split)
             for k in (1, 3, 5):
                 a, b = _hits(own, k), _hits(theirs, k)
                 photos = map(percent, win_ratio(a, b).values())
@@ -118,7 +119,7 @@ def wins(runs: Sequence[SavedRun]) -> Section:
     return section
 
 
-def harm(runs: Sequence[SavedRun]) -> Section:
+def harm(runs: Sequence[ScoredRun]) -> Section:
     section = Section(
         "Negative transfer",
         "The share of all photos that a baseline gets right and the run gets wrong. Against "
@@ -136,7 +137,7 @@ def harm(runs: Sequence[SavedRun]) -> Section:
     for run, baseline in pairs:
         title = f"{run.name} against {baseline.name}"
         with section.trying(title):
-            own, theirs = paired_outputs(run.folder, baseline.folder, run.split)
+            own, theirs = paired_outputs(run.run, baseline.run, run.split)
             tuned, plain = _hits(own), _hits(theirs)
             lost, gained = (plain & ~tuned).nonzero()[:, 0], int((tuned & ~plain).sum())
             rate = percent(negative_transfer(plain, tuned), 2)
@@ -150,18 +151,18 @@ def harm(runs: Sequence[SavedRun]) -> Section:
     return section
 
 
-def _against_baselines(runs: Sequence[SavedRun]) -> Iterator[tuple[SavedRun, SavedRun]]:
+def _against_baselines(runs: Sequence[ScoredRun]) -> Iterator[tuple[ScoredRun, ScoredRun]]:
     for method in BASELINES:
         if baseline := next((run for run in runs if run.metrics["method"] == method), None):
             others = (run for run in runs if run.metrics["method"] not in (method, "scratch"))
             yield from ((run, baseline) for run in others)
 
 
-def _hits(outputs: Outputs, k: int = 1) -> Tensor:
+def _hits(outputs: RunOutputs, k: int = 1) -> Tensor:
     return hits(outputs.logits, outputs.labels, k)
 
 
-def _class_gains(own: Outputs, theirs: Outputs) -> dict[str, float]:
+def _class_gains(own: RunOutputs, theirs: RunOutputs) -> dict[str, float]:
     leads: Counter[str] = Counter()
     for name, lead in zip(
         own.names, (_hits(own).int() - _hits(theirs).int()).tolist(), strict=True
@@ -176,7 +177,7 @@ def _most(gains: dict[str, float], sign: int) -> str:
     return ", ".join(listed) or "none"
 
 
-def _surest_mistakes(outputs: Outputs, rows: Tensor) -> list[Tile]:
+def _surest_mistakes(outputs: RunOutputs, rows: Tensor) -> list[Tile]:
     sureness = outputs.logits[rows].softmax(1).amax(1)
     tiles = []
     for row in rows[sureness.argsort(descending=True, stable=True)[:STRIP]].tolist():

@@ -1,12 +1,20 @@
 """The one reader of a finished run."""
 
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import torch
+
+from fieldmark.errors import FieldmarkError
 from fieldmark.runs.config_file import read_config
-from fieldmark.runs.folder import CONFIG, HISTORY, METRICS, MODEL, PLAN, read_record
+from fieldmark.runs.files import user_path
+from fieldmark.runs.folder import CONFIG, HISTORY, METRICS, MODEL, OUTPUTS, PLAN, SPLIT, read_record
+from fieldmark.runs.outputs import RunOutputs, RunSplit, ScoredSplit, read_tensor
 from fieldmark.runs.plan import Plan
+
+RunPath = str | PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -17,11 +25,23 @@ class Run:
         folder: The run folder. Its files are read when they are asked for.
 
     Example:
-        >>> run = fieldmark.Run(Path("runs/moths"))
-        >>> run.metrics["val"]["top1"], run.history[-1]["epoch"]
+        >>> run = fieldmark.Run.open("runs/moths")
+        >>> run.metrics["val"]["top1"], run.history[-1]["epoch"], run.outputs("val").logits.shape
     """
 
     folder: Path
+
+    @classmethod
+    def open(cls, path: RunPath) -> Self:
+        """Return the run with this folder or model file, and refuse one that is not finished."""
+        path = user_path(path)
+        folder = path.parent if path.name == MODEL else path
+        if not (folder / METRICS).is_file():
+            raise FieldmarkError(
+                f"{folder} is not a finished run: it holds no {METRICS}. Give a folder that "
+                "`fieldmark train` has completed."
+            )
+        return cls(folder)
 
     @property
     def model_path(self) -> Path:
@@ -47,10 +67,73 @@ class Run:
 
     @property
     def plan(self) -> Plan | None:
-        """The `stages` of `auto` with their scores, and the name of the `selected` one."""
+        """The `stages` of `auto` with their scores, and the name of the `selected` one.
+
+        For a run of the first release, `selected` is None if its files cannot tell.
+        """
         if not (self.folder / PLAN).exists():
             return None
-        return Plan.from_json(read_record(self.folder / PLAN))
+        stored = read_record(self.folder / PLAN)
+        plan = Plan.from_json(stored)
+        if "selected" not in stored:
+            plan.selected = self._infer_selected(plan)
+        return plan
+
+    @property
+    def split(self) -> RunSplit:
+        """The data's `root`, and the `photos` of "train", "val" and "test" with their classes."""
+        record = read_record(self.folder / SPLIT)
+        photos = {
+            split: [(photo["path"], photo["label"]) for photo in record[split]]
+            for split in ("train", "val", "test")
+        }
+        return RunSplit(Path(record["root"]), photos, record.get("skipped", []))
+
+    def outputs(self, split: ScoredSplit | None = None) -> RunOutputs:
+        """Return the saved `logits`, `labels` and `features`, with their photos' `paths`.
+
+        Args:
+            split: "val" or "test". The default is "test" if the run has one.
+
+        Raises:
+            FieldmarkError: If the run scored no such photos, or its files are damaged.
+        """
+        folder, metrics, data = self.folder, self.metrics, self.split
+        split = split or ("test" if metrics["test"] else "val")
+        logits, labels = (read_tensor(folder, f"{split}.{name}") for name in ("logits", "labels"))
+        if logits is None or labels is None:
+            raise FieldmarkError(
+                f"{folder} scored no {split} photos. Train on data that has some, or choose the "
+                "other split."
+            )
+        if len(data.photos[split]) != len(labels):
+            raise FieldmarkError(f"{folder / OUTPUTS} does not match {SPLIT}. Copy the run again.")
+        return RunOutputs(
+            folder=folder,
+            split=split,
+            classes=metrics["classes"],
+            root=data.root,
+            paths=[path for path, _ in data.photos[split]],
+            names=[name for _, name in data.photos[split]],
+            logits=logits,
+            labels=labels,
+            rows=torch.arange(len(labels)),
+        )
 
     def __fspath__(self) -> str:
         return str(self.folder)
+
+    def _infer_selected(self, plan: Plan) -> str | None:
+        """Migration: the first release did not record which stage won.
+
+        A kept epoch shows that a fine-tuning won, and the model file names that stage's method.
+        """
+        from fieldmark.inference.model_file import read_header
+
+        tuned = {row["stage"] for row in self.history if "loss" in row}
+        is_tuned = bool(self.metrics.get("kept_epoch"))
+        stages = [stage for stage in plan.stages if (stage.name in tuned) == is_tuned]
+        if len(stages) > 1:
+            method = read_header(self.model_path).get("method")
+            stages = [stage for stage in stages if stage.method.rpartition(":")[2] == method]
+        return stages[0].name if len(stages) == 1 else None

@@ -10,10 +10,9 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.experiments.cells import Cell, Result
 from fieldmark.experiments.reproduction.measures import MEASURES, Finished
 from fieldmark.experiments.reproduction.plan import Entry, Training
-from fieldmark.experiments.schedule import describe_values
 from fieldmark.experiments.statistics import interval
 from fieldmark.experiments.store import Store
-from fieldmark.experiments.tables import Table
+from fieldmark.reporting.tables import Table, describe_values
 
 Key = tuple[Training, int]  # with its seed
 

@@ -4,8 +4,9 @@ import csv
 import io
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
@@ -75,6 +76,10 @@ class Table:
 
     def _lines(self) -> list[list[str]]:
         return [[_one_line(cell) for cell in line] for line in (self.header, *self.rows)]
+
+
+def describe_values(values: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in values.items()) or "the defaults"
 
 
 def _one_line(text: str) -> str:

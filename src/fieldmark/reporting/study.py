@@ -1,36 +1,44 @@
 """The tables, plots and page of a comparison or a search, from its plain data."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 from fieldmark import progress
-from fieldmark.experiments import plots
-from fieldmark.experiments.findings import headline
-from fieldmark.experiments.schedule import describe_values
-from fieldmark.experiments.store import Store
-from fieldmark.experiments.summary import METRICS
-from fieldmark.experiments.tables import Table
-from fieldmark.reporting import figures
+from fieldmark.data.names import pluralise
+from fieldmark.errors import truncate_list
+from fieldmark.evaluation.metrics import ALPHA, METRICS
+from fieldmark.reporting import figures, study_plots
 from fieldmark.reporting.pages import write_page
+from fieldmark.reporting.tables import Table, describe_values
 from fieldmark.runs.folder import REPORT
 
 RESULTS = "results.json"
 
 
-def write_comparison(store: Store, comparison: Mapping[str, Any]) -> None:
+class StudyFolder(Protocol):
+    """Where a study's files go."""
+
+    path: Path
+
+    def write(self, name: str, content: Mapping[str, Any]) -> None: ...
+    def write_text(self, name: str, text: str) -> None: ...
+
+
+def write_comparison(store: StudyFolder, comparison: Mapping[str, Any]) -> None:
     rows, table = comparison["rows"], comparison_table(comparison)
     store.write(RESULTS, comparison)
     store.write_text("table.md", table.markdown())
     store.write_text("table.tex", table.latex())
     store.write_text("table.csv", _raw(rows).csv())
     store.write_text("cells.csv", _raw(comparison["cells"]).csv())
-    scores = plots.scores(rows, METRICS[comparison["metric"]])
+    scores = study_plots.scores(rows, METRICS[comparison["metric"]])
     for kind in figures.FORMATS:
         figures.save(scores, store.path / f"plot.{kind}")
     charts = {"Each method's mean and its 95% interval over seeds.": scores}
     if any(row["difference"] is not None for row in rows):
         caption = "Paired differences with 95% intervals. A hollow point is not a finding."
-        charts[caption] = plots.differences(rows, comparison["baseline"])
+        charts[caption] = study_plots.differences(rows, comparison["baseline"])
     tables = {"Results": table}
     if tuned := [row for row in rows if row["trials"]]:
         tables["What tuning chose"] = Table(
@@ -73,11 +81,76 @@ def comparison_table(comparison: Mapping[str, Any]) -> Table:
     return Table([*header, "Time", "Cost"], lines, [*comparison["notes"], *drop * bool(others)])
 
 
-def write_tuning(store: Store, tuning: Mapping[str, Any]) -> None:
+def headline(comparison: Mapping[str, Any]) -> str:
+    rows, baseline = comparison["rows"], comparison["baseline"]
+    has_amounts = len({row["amount"] for row in rows}) > 1
+    openings = {
+        "better": f"Better than {baseline}",
+        "worse": f"Worse than {baseline}",
+        "within noise": f"Within noise of {baseline}, so this study cannot tell them apart",
+        "not tested": "Not tested",
+        "failed": "Failed",
+    }
+    sentences = []
+    for verdict, opening in openings.items():
+        amounts: dict[str, list[str]] = {}
+        for row in rows:
+            if row["verdict"] == verdict:
+                amounts.setdefault(row["arm"], []).append(row["amount"])
+        names = [arm + f" ({', '.join(at)})" * has_amounts for arm, at in amounts.items()]
+        sentences += [f"{opening}: {', '.join(names)}."] * bool(names)
+    return " ".join(sentences) or "With one method there is nothing to test."
+
+
+def notes_on(
+    results: Sequence[Any], rows: Sequence[Any], baseline: str, metric: str, trials: int
+) -> list[str]:
+    """The notes under a comparison's table, from its cells' results and its summary rows."""
+    notes = []
+    if scored := [result for result in results if result.test]:
+        notes.append(
+            f"Scores are {METRICS[metric]} in percent on "
+            f"{pluralise(scored[0].counts['test'], 'test photo')}: the mean, ± its 95% interval "
+            "over seeds."
+        )
+    if tests := sum(row.p is not None for row in rows):
+        notes.append(
+            f"A difference from {baseline} is paired by seed and by photo, and its 95% interval "
+            f"counts the noise of both. p is corrected by Holm's method for "
+            f"{pluralise(tests, 'test')}; at {ALPHA} or more, the difference is within noise."
+        )
+    if any(row.verdict == "not tested" for row in rows):
+        notes.append(
+            f"A test needs two or more seeds that both the method and {baseline} finished."
+        )
+    if trials:
+        notes.append(
+            f"Each method had up to {pluralise(trials, 'trial')} at each amount of data, on the "
+            "validation photos of the first seed. Time leaves that tuning out."
+        )
+        if fewer := sorted({row.arm for row in rows if row.seeds and row.trials < trials}):
+            notes.append(f"Fewer settings than that were open to search in {truncate_list(fewer)}.")
+    else:
+        notes.append("No method was tuned. To give each the same search, add --trials.")
+    if any(result.method == "auto" for result in results):
+        notes.append("auto plans by the clock, so its scores can differ when it is run again.")
+    failures: dict[tuple[str, str, str], list[int]] = {}
+    for result in results:
+        if result.error:
+            failures.setdefault((result.arm, result.amount, result.error), []).append(result.seed)
+    for (arm, amount, error), seeds in failures.items():
+        notes.append(
+            f"Left out: {arm} ({amount}), seed{'s' * (len(seeds) > 1)} {truncate_list(seeds)}. "
+            f"{error}"
+        )
+    return notes
+
+
+def write_tuning(store: StudyFolder, tuning: Mapping[str, Any]) -> None:
     store.write(RESULTS, tuning)
     trials = [{k: v for k, v in trial.items() if k != "curve"} for trial in tuning["trials"]]
     store.write_text("trials.csv", _raw(trials).csv())
-    chart = plots.trials(tuning["trials"], METRICS[tuning["metric"]])
+    chart = study_plots.trials(tuning["trials"], METRICS[tuning["metric"]])
     charts = {"Each trial's validation score. A hollow point was stopped early.": chart}
     title = f"Tuning {tuning['method']} on {tuning['dataset']}"
     _page(store, title, tuning_headline(tuning), charts, {"Trials": tuning_table(tuning)})
@@ -108,7 +181,11 @@ def tuning_headline(tuning: Mapping[str, Any]) -> str:
 
 
 def _page(
-    store: Store, title: str, lead: str, charts: Mapping[str, Any], tables: Mapping[str, Table]
+    store: StudyFolder,
+    title: str,
+    lead: str,
+    charts: Mapping[str, Any],
+    tables: Mapping[str, Table],
 ) -> None:
     inlined = {caption: figures.inline(figure, caption) for caption, figure in charts.items()}
     values = {"title": title, "lead": lead, "charts": inlined, "tables": tables}
