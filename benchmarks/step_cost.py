@@ -17,20 +17,20 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from fieldmark.training.backbone import choose_backbone
 
 import fieldmark
 from benchmarks.few_shot import EVERY_METHOD, METHODS
 from benchmarks.results import in_fresh_process, save
 from fieldmark import Batch, ClassQueue, progress
+from fieldmark.config.overrides import Request
 from fieldmark.data.cache import ArrayCache
 from fieldmark.engine.runtime import Runtime, RuntimeConfig, launch
 from fieldmark.engine.step import TrainStep
 from fieldmark.models.backbone import Backbone
 from fieldmark.runs.checkpoints import CheckpointFiles
-from fieldmark.training.assembly import Workshop
-from fieldmark.training.backbone import choose_backbone
 from fieldmark.training.photos import read_splits
-from fieldmark.training.request import Request
+from fieldmark.training.trainer import Workshop
 
 WARM_UP = 2
 PAIRS = {"protoreg": 40, "protoreg-lp": 20, "dr-tune": 10}  # dr-tune rotates every tenth step

@@ -9,7 +9,7 @@ from hypothesis import settings
 
 import fieldmark
 from fieldmark.engine.step import TrainStep
-from fieldmark.training.assembly import Assembly
+from fieldmark.training.trainer import Trainer
 from tests.photo_sets import fit_statistics, write_set
 from tests.support import tiny_weights
 
@@ -72,16 +72,16 @@ def trained(photos, tiny, tmp_path_factory):
 
 
 @pytest.fixture
-def assemblies(monkeypatch):
+def trainers(monkeypatch):
     """The method, loop and shipped net of every run that this test finishes."""
-    seen, fit = [], Assembly.fit
+    seen, fit = [], Trainer.fit
 
     def recording(self, *stage):
-        trained = fit(self, *stage)
-        seen.append(SimpleNamespace(loop=self.loop, **vars(trained)))
-        return trained
+        state = fit(self, *stage)
+        seen.append(SimpleNamespace(loop=self.loop, method=self.method, net=self.net, state=state))
+        return state
 
-    monkeypatch.setattr(Assembly, "fit", recording)
+    monkeypatch.setattr(Trainer, "fit", recording)
     return seen
 
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fieldmark.algorithms.base import Batch, Method, Task
-    from fieldmark.algorithms.registry import methods
     from fieldmark.app.server import serve
     from fieldmark.checking.api import check
+    from fieldmark.config.listing import methods
     from fieldmark.errors import FieldmarkError
     from fieldmark.experiments.comparing import compare
     from fieldmark.experiments.reproducing import reproduce
@@ -69,7 +69,7 @@ __all__ = [
 
 _HOMES = {
     "algorithms.base": ("Batch", "Method", "Task"),
-    "algorithms.registry": ("methods",),
+    "config.listing": ("methods",),
     "app.server": ("serve",),
     "checking.api": ("check",),
     "experiments.comparing": ("compare",),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from os import PathLike, fspath
 from types import NoneType, UnionType
@@ -25,11 +25,31 @@ def option(
     above: float | None = None,
     at_most: float | None = None,
     below: float | None = None,
+    choices: Collection[str] | None = None,
+    legacy: Any = dataclasses.MISSING,
 ) -> T:
-    """Declare a field of an options dataclass, with the text that `methods` shows and its range."""
+    """Declare a field of a method's options dataclass.
+
+    Args:
+        default: Its value if the user gives none.
+        help: The text that `fieldmark methods` shows.
+        at_least: The lowest number allowed. `above`, `at_most` and `below` are the other bounds.
+        choices: The names allowed for text, where a `Literal` type cannot list them.
+        legacy: For an option that is added later, the value that behaves as before. Runs and
+            studies from before it existed then still count as the same.
+
+    Returns:
+        A dataclass field.
+
+    Example:
+        >>> weight: float = option(1.0, "the strength of the term", at_least=0)
+    """
     bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
     given = {words: bound for words, bound in bounds.items() if bound is not None}
-    return dataclasses.field(default=default, metadata={"help": help, "bounds": given})
+    metadata: dict[str, Any] = {"help": help, "bounds": given, "choices": choices}
+    if legacy is not dataclasses.MISSING:
+        metadata["legacy"] = legacy
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def field_names(kind: type[Any]) -> list[str]:
@@ -44,7 +64,7 @@ def normalise_name(typed: str) -> str:
 def parse_options(kind: type[T], values: Mapping[str, object]) -> T:
     """Build `kind` from loosely typed values, or say which one is wrong."""
     fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
-    hints = get_type_hints(kind)
+    hints = _type_hints(kind)
     typed = {}
     for name, value in values.items():
         if name not in fields:
@@ -63,7 +83,7 @@ def parse_options(kind: type[T], values: Mapping[str, object]) -> T:
 
 def describe(kind: type[Any]) -> dict[str, dict[str, Any]]:
     """Each option's default, type and help."""
-    hints = get_type_hints(kind)
+    hints = _type_hints(kind)
     return {
         field.name: {
             "default": None if field.default is dataclasses.MISSING else field.default,
@@ -72,6 +92,16 @@ def describe(kind: type[Any]) -> dict[str, dict[str, Any]]:
         }
         for field in dataclasses.fields(kind)
     }
+
+
+def _type_hints(kind: type[Any]) -> dict[str, Any]:
+    """Each field's type. That of a field with `choices` is a Literal of them."""
+    hints = get_type_hints(kind)
+    for field in dataclasses.fields(kind):
+        if choices := field.metadata.get("choices"):
+            literal: Any = Literal.__getitem__(tuple(choices))
+            hints[field.name] = literal | None if field.default is None else literal
+    return hints
 
 
 def _convert(value: Any, hint: Any) -> Any:

@@ -8,18 +8,18 @@ from pathlib import Path
 import torch
 
 import fieldmark
-from fieldmark.training.assembly import Assembly
+from fieldmark.training.trainer import Trainer
 
 folder = Path(sys.argv[1])
-fit = Assembly.fit
+fit = Trainer.fit
 
 
-def recording(self):
-    result = fit(self)
+def recording(self, stage):
+    result = fit(self, stage)
     torch.save(self.method.state_dict(), folder / f"{case}-{os.environ['RANK']}.pt")
     return result
 
 
-Assembly.fit = recording
+Trainer.fit = recording
 for case, settings in json.loads((folder / "cases.json").read_text()).items():
     fieldmark.train(out=folder / case, quiet=True, **settings)

@@ -13,11 +13,11 @@ from safetensors.torch import load_file, save_file
 
 import fieldmark
 from fieldmark.algorithms.registry import BUILT_IN, find_method
-from fieldmark.options import field_names, parse_options
-from fieldmark.training.settings import Settings
+from fieldmark.config.overrides import SETTINGS
+from fieldmark.options import parse_options
 from tests.photo_sets import weights_of
 
-METHODS = [name for name in BUILT_IN if name != "auto"]  # which only plans others
+METHODS = list(BUILT_IN)
 REFUSED = [("stochnorm", "vit")]
 CASES = [(m, kind) for m in METHODS for kind in ("cnn", "vit") if (m, kind) not in REFUSED]
 every_case = pytest.mark.parametrize(("method", "kind"), CASES)
@@ -68,7 +68,7 @@ def test_options_are_described_and_the_space_is_valid(method):
     assert listed["summary"]
     assert all(option["help"] for option in listed["options"].values())
     assert not listed["options"].keys() & {
-        *field_names(Settings),
+        *SETTINGS,
         "out",
         "config",
         "quiet",
@@ -90,12 +90,10 @@ def test_the_engine_names_no_method():
 
 
 @every_case
-def test_it_learns_and_its_file_predicts_as_it_did(
-    method, kind, photos, tiny, tmp_path, assemblies
-):
+def test_it_learns_and_its_file_predicts_as_it_did(method, kind, photos, tiny, tmp_path, trainers):
     run = fieldmark.train(photos, tmp_path, method=method, **tiny[kind] | LONG_ENOUGH)
     assert run.metrics["test"]["top1"] == 1
-    (done,) = assemblies
+    (done,) = trainers
     saved = fieldmark.load(run).bundle.net
     images = torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
@@ -104,7 +102,7 @@ def test_it_learns_and_its_file_predicts_as_it_did(
 
 @every_case
 def test_a_resumed_run_equals_an_unbroken_one(
-    method, kind, photos, tiny, tmp_path, assemblies, interrupt, capsys
+    method, kind, photos, tiny, tmp_path, trainers, interrupt, capsys
 ):
     settings = settings_for(tiny, method, kind)
     whole = fieldmark.train(photos, tmp_path / "whole", **settings)
@@ -117,15 +115,15 @@ def test_a_resumed_run_equals_an_unbroken_one(
     assert "Resuming tuning after epoch 1" in capsys.readouterr().err
     assert not torch.equal(halfway["net.head.weight"], weights_of(resumed)["head.weight"])
     assert_identical(weights_of(resumed), weights_of(whole))
-    assert_identical(*(done.method.state_dict() for done in assemblies))
+    assert_identical(*(done.method.state_dict() for done in trainers))
 
 
 @every_case
-def test_bf16_stays_finite(method, kind, photos, tiny, tmp_path, assemblies):
+def test_bf16_stays_finite(method, kind, photos, tiny, tmp_path, trainers):
     fieldmark.train(photos, tmp_path, **settings_for(tiny, method, kind, precision="bf16"))
-    (done,) = assemblies
+    (done,) = trainers
     assert done.loop.runtime.bf16
-    assert all(map(math.isfinite, done.outcome.history[-1]["loss"].values()))
+    assert all(map(math.isfinite, done.state.history[-1]["loss"].values()))
     for tensor in done.method.state_dict().values():
         assert tensor.dtype != torch.bfloat16
         assert tensor.isfinite().all()

@@ -10,7 +10,7 @@ from PIL import Image
 import fieldmark
 from fieldmark.data.cropping import FILTERS, pad_and_collate, resized_crop
 from fieldmark.data.views import Augmentation, Preprocessing
-from fieldmark.engine import inputs
+from fieldmark.engine import datasets
 from tests.photo_sets import weights_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -34,7 +34,7 @@ def test_a_batch_is_cut_as_pillow_cuts_each_photo(shapes, interpolation):
 def test_views_cut_on_the_device_train_as_the_hosts_do(device, photos, tiny, tmp_path, monkeypatch):
     batches = []
     monkeypatch.setattr(
-        inputs, "resized_crop", lambda *a: batches.append(a[0].pixels.device) or resized_crop(*a)
+        datasets, "resized_crop", lambda *a: batches.append(a[0].pixels.device) or resized_crop(*a)
     )
     settings = tiny["vit"] | {"method": "ce", "optimizer": "sgd", "lr": 0.01, "device": device}
     host = fieldmark.train(photos, tmp_path / "a", augment_on="host", **settings)

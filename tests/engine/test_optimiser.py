@@ -17,13 +17,13 @@ def test_schedules_match_torchs(schedule, reference):
     optimiser = torch.optim.SGD([torch.zeros(1)], lr=1)
     scheduler, ours = reference(optimiser), OptimConfig(schedule=schedule, warmup=0)
     for step in range(50):
-        assert ours.rate_factor(step, 50) == pytest.approx(scheduler.get_last_lr()[0])
+        assert ours.lr_factor(step, 50) == pytest.approx(scheduler.get_last_lr()[0])
         optimiser.step()
         scheduler.step()
 
 
 def test_warm_up_rises_evenly_to_the_full_rate():
-    factors = [OptimConfig(warmup=0.3).rate_factor(step, 10) for step in range(4)]
+    factors = [OptimConfig(warmup=0.3).lr_factor(step, 10) for step in range(4)]
     assert factors == pytest.approx([0.25, 0.5, 0.75, 1])
 
 

@@ -23,15 +23,15 @@ from fieldmark.data.layouts import read_dataset
 from fieldmark.evaluation.calibration import Calibration, calibrate
 from fieldmark.evaluation.ood import class_means, ood_score
 from fieldmark.features import encoder
+from fieldmark.heads.incremental import fit_new_rows
+from fieldmark.heads.lda import Discriminant
+from fieldmark.heads.logistic import fit_logistic
 from fieldmark.inference import onnx_file
 from fieldmark.inference.model_file import read_model, write_model
-from fieldmark.inference.new_rows import fit_new_rows
 from fieldmark.inference.scoring import labelled_outputs
 from fieldmark.models.loading import load_backbone
 from fieldmark.models.net import Net
-from fieldmark.parts.discriminant import Discriminant
 from fieldmark.parts.front_door import FrontDoor
-from fieldmark.parts.logistic import fit_logistic
 from tests.photo_sets import snapshot, write_photo
 from tests.support import seeded
 

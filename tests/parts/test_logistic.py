@@ -2,7 +2,7 @@ import pytest
 import torch
 from sklearn.linear_model import LogisticRegression
 
-from fieldmark.parts.logistic import fit_logistic
+from fieldmark.heads.logistic import fit_logistic
 
 
 @pytest.mark.parametrize("bias", [True, False])

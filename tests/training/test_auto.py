@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 
 import fieldmark
 from fieldmark import FieldmarkError
-from fieldmark.engine.inputs import PrefixInputs
+from fieldmark.engine.datasets import PrefixInputs
+from fieldmark.heads.selection import Solver
 from fieldmark.inference.model_file import read_model
 from fieldmark.training.auto import climb, steps, witnesses
-from fieldmark.training.auto.heads import Solver
 from tests.photo_sets import snapshot, weights_of, write_set
 
 STEPS = ["probe blocks=2 cached_views=1", "protoreg-lp blocks=2 cached_views=2 epochs=3"]
@@ -60,9 +60,9 @@ def test_it_is_the_default_and_its_config_repeats_it_without_a_clock(
     assert second.model_path.read_bytes() == first.model_path.read_bytes()
 
 
-def test_a_flawless_probe_ends_the_climb(photos, tiny, tmp_path, assemblies):
+def test_a_flawless_probe_ends_the_climb(photos, tiny, tmp_path, trainers):
     run = fieldmark.train(photos, tmp_path, **tiny["cnn"] | {"report": True})
-    assert (len(options_of(run)["steps"]), assemblies) == (1, [])
+    assert (len(options_of(run)["steps"]), trainers) == (1, [])
     assert read_model(run.model_path).calibration.photos == 21  # every photo was held out once
     assert (tmp_path / "report.html").exists()
 
@@ -70,13 +70,13 @@ def test_a_flawless_probe_ends_the_climb(photos, tiny, tmp_path, assemblies):
 @pytest.mark.usefixtures("one_fold")
 @pytest.mark.parametrize("tuned", [False, True])
 def test_the_better_step_is_kept_and_learns_the_validation_photos(
-    tuned, hard, tiny, tmp_path, monkeypatch, assemblies
+    tuned, hard, tiny, tmp_path, monkeypatch, trainers
 ):
     monkeypatch.setattr(climb, "compare", lambda *_: (tuned, 0))
     settings = tiny["vit"] | {"steps": STEPS}
     before = fieldmark.train(hard, tmp_path / "a", use_validation=False, **settings)
     after = fieldmark.train(hard, tmp_path / "b", **settings)
-    assert [len(each.loop.train) for each in assemblies] == [24, 24, 29][: 2 + tuned]
+    assert [len(each.loop.train) for each in trainers] == [24, 24, 29][: 2 + tuned]
     pretrained = load_file(settings["backbone"])["norm.weight"]
     assert torch.equal(weights_of(after)["backbone.model.norm.weight"], pretrained) != tuned
     assert not torch.equal(weights_of(after)["head.weight"], weights_of(before)["head.weight"])
@@ -84,12 +84,12 @@ def test_the_better_step_is_kept_and_learns_the_validation_photos(
 
 @pytest.mark.usefixtures("one_fold", "tuning_wins")
 def test_the_last_tuning_leaves_the_model_no_surer_of_unseen_photos(
-    hard, tiny, tmp_path, monkeypatch, assemblies
+    hard, tiny, tmp_path, monkeypatch, trainers
 ):
     monkeypatch.setattr(witnesses, "_SHARE", 1)  # so that every validation photo stays unseen
     monkeypatch.setattr(steps, "choose_for_tuned", learnt_head)
     run = fieldmark.train(hard, tmp_path, steps=STEPS, final_epochs=30, **tiny["vit"])
-    unseen = [hard / path for path in assemblies[0].loop.val.inputs.pixels.paths]
+    unseen = [hard / path for path in trainers[0].loop.val.dataset.pixels.paths]
     model = fieldmark.load(run)
     after = torch.tensor(
         [[each["confidence"] for each in one.top] for one in model.predict(unseen)]
@@ -101,11 +101,9 @@ def test_the_last_tuning_leaves_the_model_no_surer_of_unseen_photos(
 
 
 @pytest.mark.usefixtures("tuning_wins")
-def test_few_photos_are_cross_validated_by_nets_that_never_saw_them(
-    hard, tiny, tmp_path, assemblies
-):
+def test_few_photos_are_cross_validated_by_nets_that_never_saw_them(hard, tiny, tmp_path, trainers):
     run = fieldmark.train(hard, tmp_path, steps=STEPS, final_epochs=0, **tiny["vit"])
-    seen = [[feed.inputs.pixels.paths for feed in (a.loop.train, a.loop.val)] for a in assemblies]
+    seen = [[feed.dataset.pixels.paths for feed in (a.loop.train, a.loop.val)] for a in trainers]
     assert all(set(train).isdisjoint(val) for train, val in seen)
     assert len({path for _, val in seen for path in val}) == 30
     assert read_model(run.model_path).calibration.photos == 30

@@ -10,9 +10,9 @@ from torch.nn.functional import linear
 
 from fieldmark.data.dataset import Sample, Splits
 from fieldmark.data.folds import cross_validation_splits, first_folds
-from fieldmark.parts.discriminant import Discriminant
-from fieldmark.training.auto.climb import compare
-from fieldmark.training.auto.heads import Fold, Labelled, Solver, brier, choose_for_frozen
+from fieldmark.heads.lda import Discriminant
+from fieldmark.heads.selection import Fold, Labelled, Solver, brier, choose_for_frozen
+from fieldmark.training.auto.runner import compare
 from fieldmark.training.results import HeldOut
 
 

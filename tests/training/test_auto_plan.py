@@ -3,14 +3,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from fieldmark.training.auto.ladder import read_step
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fieldmark.algorithms.auto import AutoOptions
+from fieldmark.config.auto import AutoOptions
 from fieldmark.models.loading import load_backbone
-from fieldmark.training.auto.ladder import read_step
-from fieldmark.training.auto.plan import Job, make_plan
-from fieldmark.training.auto.speed import Speed, measure
+from fieldmark.training.auto.cost_model import Speed, measure
+from fieldmark.training.auto.planner import Job, make_plan
 
 
 def modelled(rung):
@@ -121,6 +121,6 @@ def test_in_bf16_the_slow_first_pass_of_a_shape_is_not_taken_for_the_pace(monkey
         part.register_forward_pre_hook(tick)
     monkeypatch.setattr(backbone, "split", lambda _: parts)
     timer = SimpleNamespace(perf_counter=lambda: clock[0])
-    monkeypatch.setattr("fieldmark.training.auto.speed.time", timer)
+    monkeypatch.setattr("fieldmark.training.auto.cost_model.time", timer)
     runtime = SimpleNamespace(device=torch.device("cpu"), bf16=True, autocast=nullcontext)
     assert measure(backbone, 2, 16, runtime)[:3] == (1, 1, 1)

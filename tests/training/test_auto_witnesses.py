@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fieldmark.data.dataset import Sample, Splits
-from fieldmark.training.auto.witnesses import choose_witnesses, softening
+from fieldmark.training.auto.selection import choose_witnesses, softening
 
 
 @pytest.mark.parametrize(("sharpened", "factor"), [(0.5, 1), (1, 1), (2, 1 / 2), (5, 1 / 5)])

@@ -9,8 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import fieldmark
 from fieldmark.engine.loop import Loop
+from fieldmark.heads.logistic import fit_logistic
 from fieldmark.parts.balance import class_weights
-from fieldmark.parts.logistic import fit_logistic
 from tests.photo_sets import write_set
 
 
@@ -35,12 +35,12 @@ def test_a_shifted_fit_does_not_learn_how_common_a_class_is():
     assert shifted.diff().item() == pytest.approx(0, abs=1e-3)
 
 
-def test_uneven_classes_count_alike_unless_turned_off(uneven, tiny, tmp_path, assemblies, capsys):
+def test_uneven_classes_count_alike_unless_turned_off(uneven, tiny, tmp_path, trainers, capsys):
     settings = tiny["cnn"] | {"method": "ce", "epochs": 1}
     fieldmark.train(uneven, tmp_path / "a", **settings)
     assert "--set balance=off" in capsys.readouterr().err
     fieldmark.train(uneven, tmp_path / "b", balance="off", **settings)
-    on, off = (each.method.ce(torch.zeros(1, 3), torch.tensor([2])).item() for each in assemblies)
+    on, off = (each.method.ce(torch.zeros(1, 3), torch.tensor([2])).item() for each in trainers)
     assert (on, off) == pytest.approx((math.log(22 / 2), math.log(3)))
 
 

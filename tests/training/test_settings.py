@@ -5,15 +5,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+from fieldmark.training.recipes import NAMED, Recipe, recipe_for
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fieldmark import FieldmarkError
+from fieldmark.config.overrides import Request, merge
+from fieldmark.config.settings import Settings
 from fieldmark.options import field_names
 from fieldmark.runs.config_file import config_text
-from fieldmark.training.recipes import NAMED, Recipe, recipe_for
-from fieldmark.training.request import Request, merge
-from fieldmark.training.settings import Settings
 
 
 def resolve(config=None, recipe_of_weights=None, **flags):

@@ -16,11 +16,24 @@ Need = Literal["batch-norm", "feature-map", "source-head"]
 
 @dataclass(frozen=True)
 class Batch:
-    views: tuple[Tensor, ...]  # one (B, 3, H, W) for each of Method.views, normalised
-    labels: Tensor  # (B,)
+    """The photos of one pass, on the training device.
+
+    Attributes:
+        views: One normalised (B, 3, H, W) for each entry of `Method.views`.
+        labels: The class numbers (B,).
+        indices: Each photo's row (B,) in its split's `labels` and in what `encode` returns.
+
+    Example:
+        >>> loss = self.ce(self.net(batch.images), batch.labels)
+    """
+
+    views: tuple[Tensor, ...]
+    labels: Tensor
+    indices: Tensor | None = None
 
     @property
     def images(self) -> Tensor:
+        """The first view."""
         return self.views[0]
 
 
@@ -42,21 +55,37 @@ class Photos(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """The run as a method may see it. Test photos are not part of it."""
+    """The run as a method may see it. Test photos are not part of it.
+
+    Attributes:
+        classes: The number of classes.
+        class_names: Their names, in the order of their numbers.
+        train: The training photos, with `labels`, `encode(function)` and `batches(size)`.
+        val: The validation photos, which may be none. They are for choosing only.
+        image_size: The input's side in pixels.
+        batch_size: The photos in one optimiser step, over all ranks.
+        epochs: The length of the run.
+        steps_per_epoch: The optimiser steps in each epoch.
+        balanced: Whether every class counts alike, in `Method.ce` and in choosing.
+
+    Example:
+        >>> features = task.train.encode(net.features)  # (N, D), in the order of task.train.labels
+    """
 
     classes: int
+    class_names: tuple[str, ...] = ()
     train: Photos
-    val: Photos  # may be empty; for choosing only
+    val: Photos
     image_size: int
-    batch_size: int  # photos in one optimiser step, over all ranks
+    batch_size: int
     epochs: int
     steps_per_epoch: int
-    balanced: bool = False  # every class counts alike, in `Method.ce` and in choosing
+    balanced: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class NoOptions:
-    pass
+    """The options of a method that has none."""
 
 
 class Method(nn.Module):
@@ -65,6 +94,17 @@ class Method(nn.Module):
     Keep all state that outlives a step in parameters and fixed-shape buffers, made in `__init__`.
     Then resuming, device moves and several ranks need no code of the method's own. Only `net` is
     shipped. The first line of a subclass's docstring is its summary in `fieldmark methods`.
+
+    Args:
+        net: The backbone and the head to train.
+        options: An instance of the class's `Options`.
+        task: The photos and the length of the run.
+
+    Example:
+        >>> class Plain(fieldmark.Method):
+        ...     def forward(self, batch):
+        ...         return {"ce": self.ce(self.net(batch.images), batch.labels)}
+        >>> fieldmark.train("photos/", "runs/plain", method=Plain)
     """
 
     Options: ClassVar[type[Any]] = NoOptions
@@ -75,6 +115,7 @@ class Method(nn.Module):
     # False promises that a batch goes to `net` and its copies untouched. The loop may then pass
     # cached outputs of the frozen blocks in place of pixels, with a `net` that lacks those blocks.
     needs_pixels: ClassVar[bool] = True
+    warm_start: ClassVar[bool] = False  # it can go on from its own result, without its prelude
 
     hits: Tensor
     logit_shift: Tensor | None
@@ -98,6 +139,7 @@ class Method(nn.Module):
         return {}
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Return the batch's scalar loss terms by name. The loop sums and logs them."""
         raise NotImplementedError
 
     def ce(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -122,6 +164,9 @@ class Method(nn.Module):
 
     def after_epoch(self) -> None:
         """Runs before validation, in eval mode, without gradient."""
+
+    def before_save(self) -> None:
+        """Last changes to `net`, which holds the kept epoch. Runs before it is scored and saved."""
 
     def head_rate_parameters(self) -> Iterable[nn.Parameter]:
         """The parameters that learn at `head_lr`: by default, all outside the backbone."""

@@ -12,11 +12,11 @@ from torch.nn.functional import cross_entropy, linear
 
 from fieldmark.algorithms.base import Batch, Method, Task
 from fieldmark.errors import FieldmarkError
+from fieldmark.heads.logistic import fit_logistic
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.net import Net
 from fieldmark.options import option
 from fieldmark.parts.copies import FrozenCopy
-from fieldmark.parts.logistic import fit_logistic
 from fieldmark.parts.precision import full_precision
 from fieldmark.parts.ranks import all_reduce_sum
 from fieldmark.parts.snapshot import half_squared_norm

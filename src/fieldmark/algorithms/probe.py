@@ -3,16 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
 from fieldmark.algorithms.base import Batch, Method, Task
+from fieldmark.heads.base import Fold, LabelledFeatures
+from fieldmark.heads.logistic import fit_logistic
+from fieldmark.heads.selection import BEST, HEADS, select_frozen_head
 from fieldmark.models.net import Net
 from fieldmark.options import option
-from fieldmark.parts.logistic import fit_logistic
 
 L2_CHOICES = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4)
 L2_WITHOUT_VALIDATION = 3e-3
@@ -20,10 +22,12 @@ L2_WITHOUT_VALIDATION = 3e-3
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeOptions:
-    probe_solver: Literal["exact", "epochs"] = option(
+    probe_solver: str = option(
         "exact",
         "exact: logistic regression on features computed once, without augmentation; "
-        "epochs: the run's optimiser and augmentation",
+        "epochs: the run's optimiser and augmentation; the others are solved heads, and best "
+        "chooses among them as auto does",
+        choices=("exact", "epochs", *HEADS, BEST),
     )
     probe_l2: float | None = option(
         None, "the exact solver's penalty; none: chosen on validation loss", above=0
@@ -31,6 +35,11 @@ class ProbeOptions:
     probe_patience: int = option(
         3, "epochs without a validation gain that end the probe; 0: never", at_least=0
     )
+
+    @property
+    def names_a_head(self) -> bool:
+        """Whether the solver is one of `fieldmark.heads`."""
+        return self.probe_solver not in ("exact", "epochs")
 
 
 class Probe(Method):
@@ -46,12 +55,12 @@ class Probe(Method):
         super().__init__(net, options, task)
         self.register_buffer("l2", torch.zeros(()))
         self.patience = options.probe_patience or None
-        if options.probe_solver == "exact":
+        if options.probe_solver != "epochs":
             self.epochs = 0
 
     @classmethod
     def overrides(cls, options: ProbeOptions) -> Mapping[str, Any]:
-        return {"blocks": 0, "cached_views": int(options.probe_solver == "exact")}
+        return {"blocks": 0, "cached_views": int(options.probe_solver != "epochs")}
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -64,8 +73,25 @@ class Probe(Method):
         return {"ce": self.ce(self.net.head(features), batch.labels)}
 
     def setup(self) -> None:
-        if self.options.probe_solver != "exact":
+        if self.options.probe_solver == "epochs":
             return
+        weight, bias = self._solve_head() if self.options.names_a_head else self._solve_exactly()
+        with torch.no_grad():
+            self.net.head.weight.copy_(weight)
+            if self.net.head.bias is not None:
+                self.net.head.bias.copy_(bias)
+
+    def _solve_head(self) -> tuple[Tensor, Tensor]:
+        task = self.task
+        train, val = (
+            LabelledFeatures(photos.encode(self.net.features).cpu(), photos.labels.cpu())
+            for photos in (task.train, task.val)
+        )
+        held = val if len(task.val) else None
+        fold = Fold(train=train, val=held, classes=task.classes, balanced=task.balanced)
+        return select_frozen_head(self.options.probe_solver, [fold], [fold.width]).head.fit(fold)
+
+    def _solve_exactly(self) -> tuple[Tensor, Tensor]:
         head, train, val = self.net.head, self.task.train, self.task.val
         features = train.encode(self.net.features)
 
@@ -85,9 +111,5 @@ class Probe(Method):
                 return cross_entropy(linear(held_out, *solve(l2)) + shift, val.labels).item()
 
             l2 = min(L2_CHOICES, key=loss)
-        weight, bias = solve(l2)
         self.l2.fill_(l2)
-        with torch.no_grad():
-            head.weight.copy_(weight)
-            if head.bias is not None:
-                head.bias.copy_(bias)
+        return solve(l2)

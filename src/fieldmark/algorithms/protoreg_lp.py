@@ -24,6 +24,11 @@ class ProtoRegLPOptions(LPFTOptions, PrototypeOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.names_a_head:
+            raise ValueError(
+                f"probe_solver={self.probe_solver} needs a bias, which protoreg-lp's head lacks. "
+                "Use exact or epochs."
+            )
         if (self.head, self.refine) == ("tied", "none"):
             raise ValueError("With head=tied the prototypes move with the head: drop refine=none.")
 
@@ -32,6 +37,7 @@ class ProtoRegLP(PrototypeMethod, LPFT):
     """ProtoReg with learnt prototypes that start from a linear probe's weights."""
 
     Options = ProtoRegLPOptions
+    warm_start = True
     space: ClassVar = {"aggr_weight": (20, 40, 60, 80, 100), "sep_weight": (20, 40, 60, 80, 100)}
 
     def __init__(self, net: Net, options: ProtoRegLPOptions, task: Task) -> None:

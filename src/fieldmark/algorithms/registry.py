@@ -16,7 +16,6 @@ from fieldmark.errors import FieldmarkError, suggest
 ENTRY_POINT_GROUP = "fieldmark.methods"
 
 BUILT_IN = {
-    "auto": "Auto",
     "ce": "CE",
     "scratch": "Scratch",
     "probe": "Probe",
@@ -38,38 +37,22 @@ BUILT_IN = {
 }
 
 
-def methods(*only: str | type[Method]) -> list[dict[str, Any]]:
-    """The name, summary, options, search space and needs of these methods, or of all."""
-    found = [find_method(method) for method in only or _locations()]
-    return [
-        {
-            "name": name,
-            "summary": (kind.__doc__ or "").strip().partition("\n")[0],
-            "options": options.describe(kind.Options),
-            "space": {key: list(values) for key, values in kind.space.items()},
-            "needs": list(kind.needs),
-        }
-        for name, kind in found
-    ]
-
-
 def find_method(method: str | type[Method]) -> tuple[str, type[Method]]:
     """The name to record, and the class, for NAME, FILE.py:Class, module:Class or a class."""
     if isinstance(method, type):
         name, kind = f"{method.__module__}:{method.__qualname__}", method
-    elif ":" in method:
+    elif ":" in (method := str(method)):
         source, _, attribute = method.rpartition(":")
         name = f"{Path(source).resolve()}:{attribute}" if source.endswith(".py") else method
         kind = _load(name)
     else:
         name = options.normalise_name(method)
-        locations = (
-            _built_in() if name in BUILT_IN else _locations()
-        )  # entry points are slow to list
+        # Entry points are slow to list.
+        locations = _built_in() if name in BUILT_IN else method_locations()
         if name not in locations:
             raise FieldmarkError(
-                f"Unknown method '{method}'.{suggest(name, locations)} `fieldmark methods` lists "
-                "them; give your own as FILE.py:ClassName."
+                f"Unknown method '{method}'.{suggest(name, ['auto', *locations])} `fieldmark "
+                "methods` lists them; give your own as FILE.py:ClassName."
             )
         kind = _load(locations[name])
     if not (isinstance(kind, type) and issubclass(kind, Method)):
@@ -86,7 +69,8 @@ def _built_in() -> dict[str, str]:
     }
 
 
-def _locations() -> dict[str, str]:
+def method_locations() -> dict[str, str]:
+    """Where each built-in or installed method is, by its name."""
     locations = _built_in()
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         locations.setdefault(options.normalise_name(entry.name), entry.value)

@@ -14,10 +14,10 @@ from fieldmark.data.folds import FOLDS, stratified_group_folds
 from fieldmark.data.threads import batched
 from fieldmark.data.views import Preprocessing, default_decode_side
 from fieldmark.features.encoder import Encoder
+from fieldmark.heads.logistic import fit_logistic
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.devices import has_bf16
 from fieldmark.options import parse_options
-from fieldmark.parts.logistic import fit_logistic
 
 _WHOLE_PHOTO = {"resize": "squash", "eval_crop": 1.0}
 ODDS = 10  # another class must be this many times likelier than the given one

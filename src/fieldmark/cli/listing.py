@@ -29,11 +29,12 @@ def methods(
     if name is None:
         print("\n`fieldmark methods NAME` explains the options.")
         return
+    from fieldmark.config.settings import SECTIONS
     from fieldmark.options import describe
-    from fieldmark.training.settings import Settings
 
     _print_options("Options, given as --set KEY=VALUE", listed[0]["options"])
-    _print_options("Run settings, likewise; a recipe changes some defaults", describe(Settings))
+    settings = {name: about for kind in SECTIONS.values() for name, about in describe(kind).items()}
+    _print_options("Run settings, likewise; a recipe changes some defaults", settings)
 
 
 def _print_options(title: str, options: dict[str, dict[str, Any]]) -> None:

@@ -21,7 +21,7 @@ class _Spilled(NamedTuple):
 class ArrayCache:
     """Keeps what fits and never evicts: in shuffled epochs no policy would hit more often.
 
-    It lives and dies with the run, so no entry can outlive a photo or a backbone.
+    It ends with the run. What is worth keeping longer goes to the feature store too.
     """
 
     def __init__(self, memory_bytes: int, disk_share: float = 0.5) -> None:

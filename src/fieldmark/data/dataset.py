@@ -9,6 +9,8 @@ Split = Literal["train", "val", "test"]
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """A labelled photo."""
+
     path: str  # relative to Dataset.root with forward slashes, or absolute
     label: str
     split: Split = "train"
@@ -17,19 +19,26 @@ class Sample:
 
 @dataclass(frozen=True)
 class Dataset:
+    """What a layout's reader found."""
+
     layout: str
     root: Path
     samples: tuple[Sample, ...]
     notes: tuple[str, ...] = ()  # what the reader left out or interpreted, for the user's eyes
     empty: tuple[str, ...] = ()  # classes without photos: each one's folder, or else its name
     missing: tuple[str, ...] = ()  # photos that a list names but that are absent
-    unjoined: tuple[Sample, ...] = ()  # those that joining copies regrouped, as they were before
+    unjoined: tuple[Sample, ...] = ()  # as they were before duplicates were put in one group
 
 
 @dataclass(frozen=True)
 class Splits:
+    """The photos that a run, or one of its folds, trains, validates and tests on."""
+
     classes: tuple[str, ...]
     train: tuple[Sample, ...]
     val: tuple[Sample, ...]
     test: tuple[Sample, ...]
     notes: tuple[str, ...] = ()
+
+    def by_name(self) -> dict[str, tuple[Sample, ...]]:
+        return {"train": self.train, "val": self.val, "test": self.test}

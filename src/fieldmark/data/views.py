@@ -63,6 +63,18 @@ class Augmentation:
     crop_shape: Literal["photo", "square"]  # the aspect that crops vary around
     flip: bool
 
+    def describe(self, fixed_views: int) -> str:
+        """What is in force and how to turn it off, for the user."""
+        changes = []
+        if self.crop_area < 1:
+            changes.append(f"crops of {self.crop_area:.0%} or more (off: --set crop_area=1)")
+        if self.flip:
+            changes.append("mirror flips (off: --set flip=false)")
+        if fixed_views == 1 or not changes:
+            return "none."
+        count = f", {fixed_views} fixed views a photo" if fixed_views else ""
+        return f"{' and '.join(changes)}{count}. Colours are never changed."
+
     def crop(self, size: tuple[int, int], inputs: Preprocessing, rng: np.random.Generator) -> Crop:
         box = self.box(*size, rng) if self.crop_area < 1 else inputs.box(*size)
         return Crop(box, self.flip and rng.random() < 0.5)

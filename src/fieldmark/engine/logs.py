@@ -1,25 +1,25 @@
 """Each epoch's figures for TensorBoard, through Fabric's logger."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from lightning_fabric.loggers import TensorBoardLogger
 
+from fieldmark.progress import Callback
 
-@contextmanager
-def tensorboard(folder: Path) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Yield what logs a row of the history. Nothing is written before the first."""
-    logger = TensorBoardLogger(folder, name="tensorboard", version="")
 
-    def log(row: dict[str, Any]) -> None:
-        logger.log_metrics(dict(_numbers(row, row["stage"])), step=row["epoch"])
+class TensorBoard(Callback):
+    """Logs the history to `folder`/tensorboard. Nothing is written before its first row."""
 
-    try:
-        yield log
-    finally:
-        logger.finalize("success")
+    def __init__(self, folder: Path) -> None:
+        self.logger = TensorBoardLogger(folder, name="tensorboard", version="")
+
+    def on_epoch_end(self, row: dict[str, Any]) -> None:
+        self.logger.log_metrics(dict(_numbers(row, row["stage"])), step=row["epoch"])
+
+    def close(self) -> None:
+        self.logger.finalize("success")
 
 
 def _numbers(values: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:

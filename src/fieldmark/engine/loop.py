@@ -1,10 +1,9 @@
 """The training loop: epochs, validation, the best epoch, and resuming."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -28,6 +27,8 @@ from fieldmark.progress import logger
 
 
 class Checkpoints(Protocol):
+    """Where each stage keeps its state."""
+
     def load(self, stage: str) -> dict[str, Any] | None: ...
 
     def save(self, stage: str, state: dict[str, Any]) -> None: ...
@@ -42,76 +43,81 @@ class LoopState:
     kept_epoch: int = 0  # from 1; 0 for a method that takes no steps
     kept_top1: float = -1.0  # balanced, if the task is
     kept_weights: dict[str, Tensor] | None = None  # None: the present ones
-    val_logits: Tensor | None = None  # of the kept epoch
 
 
 @dataclass(frozen=True, kw_only=True)
 class Loop:
+    """Trains any method on one split."""
+
     runtime: Runtime
-    settings: OptimConfig
-    order: BatchSampler
+    config: OptimConfig
+    sampler: BatchSampler
     train: Loader
     val: Loader
     checkpoints: Checkpoints
-    measure: Callable[[Method], dict[str, Any]] | None = None  # more for each epoch's row
-    watchers: Sequence[Callable[[dict[str, Any]], None]] = ()  # get each row, on the first rank
+    extra_metrics: Callable[[Method], dict[str, Any]] | None = None  # for each epoch's row
+    is_prelude: bool = False
 
-    def fit(self, method: Method, stage: str = "tuning") -> LoopState:
+    def fit(self, method: Method, stage: str, with_prelude: bool = True) -> LoopState:
         """Train from the last checkpoint, and leave the kept epoch's weights in `method.net`."""
         to_device(method, self.runtime.device)
-        prelude = method.prelude()
-        earlier = [] if prelude is None else self.fit(prelude, f"pre-{stage}").history
+        earlier = []
+        if with_prelude and (prelude := method.prelude()):
+            earlier = replace(self, is_prelude=True).fit(prelude, f"pre-{stage}").history
 
         method.eval()
         saved = self.checkpoints.load(stage)
         if saved is None:
-            seed_torch(self.order.seed)
+            seed_torch(self.sampler.seed)
             method.setup()
         else:
             method.load_state_dict(saved["method"])
-        stepper = TrainStep(method, self.settings, self.runtime)
-        outcome = LoopState(history=earlier) if saved is None else LoopState(**saved["outcome"])
+            saved["outcome"].pop("val_logits", None)  # the first release kept them here
+        train_step = TrainStep(method, self.config, self.runtime)
+        state = LoopState(history=earlier) if saved is None else LoopState(**saved["outcome"])
         if saved is not None:
-            stepper.optimiser.load_state_dict(saved.pop("optimiser"))
-            if not self._is_over(method, outcome):
-                logger.info(f"Resuming {stage} after epoch {outcome.epochs}.")
+            train_step.optimiser.load_state_dict(saved.pop("optimiser"))
+            if not self._is_over(method, state):
+                logger.info(f"Resuming {stage} after epoch {state.epochs}.")
         elif method.epochs == 0:
-            self._close_epoch(stepper, stage, outcome, {})
+            self._close_epoch(train_step, stage, state, {})
         del saved
 
-        steps = self.order.steps
-        with progress.bar(stage.title(), method.epochs * steps, outcome.epochs * steps) as advance:
-            while not self._is_over(method, outcome):
-                record = self._train_epoch(stepper, outcome.epochs, advance)
-                outcome.epochs += 1
-                self._close_epoch(stepper, stage, outcome, record)
-        if outcome.kept_weights is not None:
-            method.net.load_state_dict(outcome.kept_weights)
-        return outcome
+        steps = self.sampler.steps
+        with progress.bar(stage.title(), method.epochs * steps, state.epochs * steps) as advance:
+            while not self._is_over(method, state):
+                record = self._train_epoch(train_step, state.epochs, advance)
+                state.epochs += 1
+                self._close_epoch(train_step, stage, state, record)
+        if state.kept_weights is not None:
+            method.net.load_state_dict(state.kept_weights)
+        return state
 
-    def _is_over(self, method: Method, outcome: LoopState) -> bool:
-        stale = outcome.epochs - outcome.kept_epoch
-        return outcome.epochs >= method.epochs or stale >= (method.patience or np.inf)
+    def _is_over(self, method: Method, state: LoopState) -> bool:
+        stale = state.epochs - state.kept_epoch
+        return state.epochs >= method.epochs or stale >= (method.patience or np.inf)
 
     def _train_epoch(
-        self, stepper: TrainStep, epoch: int, advance: Callable[[int], None]
+        self, train_step: TrainStep, epoch: int, advance: Callable[[int], None]
     ) -> dict[str, Any]:
-        method, runtime, steps = stepper.method, self.runtime, self.order.steps
+        method, runtime, steps = train_step.method, self.runtime, self.sampler.steps
         started = time.perf_counter()
-        seed_torch(self.order.seed, epoch + 1, runtime.rank)
+        seed_torch(self.sampler.seed, epoch + 1, runtime.rank)
         method.before_epoch(epoch)
         method.train().hits.zero_()
-        shares = [
-            share
-            for batch in self.order.epoch(epoch)
-            for share in batch[runtime.rank :: runtime.ranks]
+        micro_batches = [
+            indices
+            for batch in self.sampler.epoch(epoch)
+            for indices in batch[runtime.rank :: runtime.ranks]
         ]
-        batches = self.train.augmented(shares, method.views)
+        batches = self.train.augmented(micro_batches, method.views)
         sums: dict[str, Tensor] = {}
-        for step, parts in enumerate(batched(batches, len(shares) // steps), start=epoch * steps):
-            factor = self.settings.rate_factor(step, method.epochs * steps)
+        for step, parts in enumerate(
+            batched(batches, len(micro_batches) // steps), start=epoch * steps
+        ):
+            factor = self.config.lr_factor(step, method.epochs * steps)
             try:
-                terms = stepper.step(parts, factor)
+                terms = train_step.step(parts, factor)
             except torch.linalg.LinAlgError:  # decompositions refuse NaN before the loss shows it
                 raise self._diverged(epoch + 1, "a feature") from None
             for name, term in terms.items():
@@ -132,41 +138,41 @@ class Loop:
         return {
             "loss": losses,
             "train_top1": right / seen if seen else None,
-            "lr": self.settings.lr * factor,
+            "lr": self.config.lr * factor,
             "seconds": time.perf_counter() - started,
         }
 
     def _close_epoch(
-        self, stepper: TrainStep, stage: str, outcome: LoopState, record: dict[str, Any]
+        self, train_step: TrainStep, stage: str, state: LoopState, record: dict[str, Any]
     ) -> None:
         """Validate, keep the epoch if it is the best, and write the checkpoint."""
-        method = stepper.method
+        method = train_step.method
         weights = method.net.state_dict()
         if not torch.stack([tensor.isfinite().all() for tensor in weights.values()]).all():
-            raise self._diverged(outcome.epochs, "a weight")
+            raise self._diverged(state.epochs, "a weight")
         logits, scores = self._validate(method) if len(self.val) else (None, {})
         if logits is not None and not logits.isfinite().all():
-            raise self._diverged(outcome.epochs, "an output")
-        is_selecting = bool(scores) and (self.settings.select == "best" or bool(method.patience))
-        merit = "val_balanced" if method.task.balanced else "val_top1"
-        if not is_selecting or scores[merit] > outcome.kept_top1:
-            outcome.kept_epoch, outcome.val_logits = outcome.epochs, logits
+            raise self._diverged(state.epochs, "an output")
+        is_selecting = bool(scores) and (self.config.select == "best" or bool(method.patience))
+        metric = "val_balanced" if method.task.balanced else "val_top1"
+        if not is_selecting or scores[metric] > state.kept_top1:
+            state.kept_epoch = state.epochs
             if is_selecting:
-                outcome.kept_top1 = scores[merit]
-                outcome.kept_weights = {k: v.to("cpu", copy=True) for k, v in weights.items()}
-        more = self.measure(method) if self.measure else {}
-        row = {"stage": stage, "epoch": outcome.epochs, **record, **scores, **more}
-        outcome.history.append(row)
-        state = {
+                state.kept_top1 = scores[metric]
+                state.kept_weights = {k: v.to("cpu", copy=True) for k, v in weights.items()}
+        more = self.extra_metrics(method) if self.extra_metrics else {}
+        row = {"stage": stage, "epoch": state.epochs, **record, **scores, **more}
+        row["prelude"] = self.is_prelude
+        state.history.append(row)
+        checkpoint = {
             "method": method.state_dict(),
-            "optimiser": stepper.optimiser.state_dict(),
-            "outcome": vars(outcome),
+            "optimiser": train_step.optimiser.state_dict(),
+            "outcome": vars(state),
         }
-        self.runtime.on_main(lambda: self.checkpoints.save(stage, state))
+        self.runtime.on_main(lambda: self.checkpoints.save(stage, checkpoint))
         if record or scores:
             logger.info(_describe(row, method.epochs))
-        for watcher in self.watchers:
-            self.runtime.on_main(partial(watcher, deepcopy(row)))
+        self.runtime.on_main(lambda: _notify(row))
 
     def _validate(self, method: Method) -> tuple[Tensor, dict[str, float]]:
         names: list[str] = []
@@ -190,14 +196,19 @@ class Loop:
     def _diverged(self, epoch: int, what: str) -> DivergenceError:
         return DivergenceError(
             f"Training diverged in epoch {epoch}: {what} became NaN or infinite. Start again with "
-            f"--overwrite and lower rates (--set lr={self.settings.lr / 10:g} --set "
-            f"head_lr={self.settings.head_lr / 10:g}) "
+            f"--overwrite and lower rates (--set lr={self.config.lr / 10:g} --set "
+            f"head_lr={self.config.head_lr / 10:g}) "
             "or the method's weights. Nothing of that epoch was saved."
         )
 
 
 def seed_torch(*numbers: int) -> None:
     torch.manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
+
+
+def _notify(row: dict[str, Any]) -> None:
+    for callback in progress.callbacks.get():
+        callback.on_epoch_end(deepcopy(row))
 
 
 def _describe(record: dict[str, Any], epochs: int) -> str:

@@ -12,6 +12,8 @@ from fieldmark.options import option
 
 @dataclass(frozen=True, kw_only=True)
 class OptimConfig:
+    """The optimiser, its schedule and the length of the run."""
+
     epochs: int = option(15, "passes over the training photos", at_least=1, at_most=100_000)
     batch_size: int = option(16, "photos in a step, over all devices", at_least=2)
     steps_per_epoch: int | None = option(
@@ -29,8 +31,8 @@ class OptimConfig:
     warmup: float = option(0.1, "the share of the run in which the rates rise", at_least=0, below=1)
     select: Literal["best", "last"] = option("best", "the epoch to keep; best: by validation top-1")
 
-    def rate_factor(self, step: int, steps: int) -> float:
-        """The share of the full rates at `step`, from 0, of `steps`."""
+    def lr_factor(self, step: int, steps: int) -> float:
+        """The factor on the learning rates at `step`, from 0, of `steps`."""
         rising = int(self.warmup * steps)
         if step < rising:
             return (step + 1) / (rising + 1)
@@ -41,22 +43,22 @@ class OptimConfig:
         return 1.0
 
 
-def build_optimiser(method: Method, settings: OptimConfig) -> torch.optim.Optimizer:
+def build_optimiser(method: Method, config: OptimConfig) -> torch.optim.Optimizer:
     """Each group keeps its full rate as `full_lr`."""
     new = set(method.head_rate_parameters())
     members: dict[tuple[float, float], list[torch.nn.Parameter]] = {}
     for parameter in method.parameters():
         if parameter.requires_grad:
-            decays = method.weight_decay and (settings.optimizer == "sgd" or parameter.ndim > 1)
-            rate = settings.head_lr if parameter in new else settings.lr
-            members.setdefault((rate, settings.weight_decay * decays), []).append(parameter)
+            decays = method.weight_decay and (config.optimizer == "sgd" or parameter.ndim > 1)
+            rate = config.head_lr if parameter in new else config.lr
+            members.setdefault((rate, config.weight_decay if decays else 0.0), []).append(parameter)
     groups: list[dict[str, Any]] = [
         {"params": parameters, "lr": rate, "full_lr": rate, "weight_decay": decay}
         for (rate, decay), parameters in members.items()
     ]
-    if settings.optimizer == "adamw":
-        return torch.optim.AdamW(groups, betas=(settings.momentum, 0.999), fused=True)
-    sgd = torch.optim.SGD(groups, momentum=settings.momentum, nesterov=True, fused=True)
+    if config.optimizer == "adamw":
+        return torch.optim.AdamW(groups, betas=(config.momentum, 0.999), fused=True)
+    sgd = torch.optim.SGD(groups, momentum=config.momentum, nesterov=True, fused=True)
     # The fused kernel fails if one parameter gets its first gradient later than another.
     for parameters in members.values():
         for parameter in parameters:

@@ -1,9 +1,11 @@
-"""One process's share of the hardware, through Lightning Fabric."""
+"""Devices, precision and ranks, through Lightning Fabric."""
 
+import math
+import multiprocessing
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -19,12 +21,14 @@ from lightning_fabric.plugins.environments import (
     TorchElasticEnvironment,
 )
 from lightning_fabric.strategies import DDPStrategy
+from torch import Tensor
 from torch.multiprocessing import ProcessRaisedException
 
 from fieldmark import progress
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.devices import choose_device, has_bf16, keep_freed_memory
 from fieldmark.options import option
+from fieldmark.parts.ranks import all_gather
 
 T = TypeVar("T")
 
@@ -53,17 +57,23 @@ class RuntimeConfig:
 
 
 class Runtime:
-    def __init__(self, fabric: Fabric, hardware: RuntimeConfig) -> None:
-        precision, where = hardware.precision, hardware.augment_on
+    """One process's device and precision, and its way to the other ranks."""
+
+    def __init__(self, fabric: Fabric, config: RuntimeConfig) -> None:
+        precision, where = config.precision, config.augment_on
         self.fabric = fabric
         self.device = fabric.device
         self.rank = fabric.global_rank
         self.ranks = fabric.world_size
         self.bf16 = has_bf16(self.device) if precision == "auto" else precision == "bf16"
         self.augments = self.device.type == "cuda" if where == "auto" else where == "device"
-        self._compile = hardware.compile
+        self._compile = config.compile
 
-    def compiles(self, photos: int) -> bool:
+    def __str__(self) -> str:
+        count = f"{self.ranks} x " if self.ranks > 1 else ""
+        return f"{count}{self.device.type} in {'bf16' if self.bf16 else 'fp32'}"
+
+    def should_compile(self, photos: int) -> bool:
         """Whether to compile a model that is to learn from this many photos in all."""
         if self._compile != "auto":
             return self._compile == "on"
@@ -75,9 +85,17 @@ class Runtime:
         # a weight first cast in a pass without gradient would get none in the next pass.
         return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
 
-    def put(self, tensor: torch.Tensor) -> torch.Tensor:
+    def put(self, tensor: Tensor) -> Tensor:
         # On MPS a copy that does not block may read its source after that is freed.
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")
+
+    def sharded(self, function: Callable[[Sequence[T]], Tensor], items: Sequence[T]) -> Tensor:
+        """`function(items)`, a row for each item, with the items shared among the ranks."""
+        # The shards must be equal, so the last is padded.
+        size = math.ceil(len(items) / self.ranks)
+        places = range(self.rank * size, (self.rank + 1) * size)
+        rows = function([items[min(place, len(items) - 1)] for place in places])
+        return all_gather(rows.to(self.device))[: len(items)]
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on the first rank alone; every rank gets its result or its refusal."""
@@ -93,41 +111,51 @@ class Runtime:
         return outcome
 
 
-def launch(hardware: RuntimeConfig, job: Callable[[Runtime], T]) -> T:
+def launch(config: RuntimeConfig, job: Callable[[Runtime], T]) -> T:
     """Run `job` on every rank. With several it must be picklable, and its result small."""
+    fabric = _fabric(config)
+    # Only a traceback's text would come back from a spawned process, so it sends its error here.
+    is_spawned = fabric.world_size > 1 and isinstance(_cluster(1)[0], LightningEnvironment)
+    errors = multiprocessing.get_context("spawn").SimpleQueue() if is_spawned else None
     try:
-        return _fabric(hardware).launch(partial(_run, job=job, hardware=hardware))
-    except ProcessRaisedException as error:  # only the traceback's text crosses processes
-        _, is_refusal, message = str(error).rpartition("\nfieldmark.errors.FieldmarkError: ")
-        if is_refusal:
-            raise FieldmarkError(message.strip()) from None
+        return fabric.launch(partial(_run, job=job, config=config, errors=errors))
+    except ProcessRaisedException:
+        if errors is None or errors.empty():
+            raise
+        raise errors.get() from None
+
+
+def _run(fabric: Fabric, job: Callable[[Runtime], T], config: RuntimeConfig, errors: Any) -> T:
+    runtime = Runtime(fabric, config)
+    kernels = _fast_kernels(runtime.device, tf32=config.precision == "tf32")
+    try:
+        with progress.quiet_logging(runtime.rank > 0), kernels, warnings.catch_warnings():
+            # Its replacement is newer than our oldest torch.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            try:
+                return job(runtime)
+            except RuntimeError as error:
+                if not _is_out_of_memory(error):
+                    raise
+                raise FieldmarkError(
+                    "The device ran out of memory. Add --accumulate 2 (or more) to resume with the "
+                    "same batch size, or start again with --overwrite and a lower --batch-size or "
+                    "--size."
+                ) from error
+    except FieldmarkError as error:
+        if errors is not None:
+            errors.put(error)
         raise
 
 
-def _run(fabric: Fabric, job: Callable[[Runtime], T], hardware: RuntimeConfig) -> T:
-    runtime = Runtime(fabric, hardware)
-    tuned = _tuned(runtime.device, tf32=hardware.precision == "tf32")
-    try:
-        with progress.quiet_logging(runtime.rank > 0), tuned, warnings.catch_warnings():
-            # Its replacement is newer than our oldest torch.
-            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
-            return job(runtime)
-    except FieldmarkError as error:
-        if runtime.ranks == 1:
-            raise
-        raise FieldmarkError(str(error)) from error  # under the one name that `launch` looks for
-    except RuntimeError as error:
-        # Only CUDA has a class of its own for this.
-        if not any(words in str(error) for words in ("out of memory", "can't allocate memory")):
-            raise
-        raise FieldmarkError(
-            "The device ran out of memory. Add --accumulate 2 (or more) to resume with the same "
-            "batch size, or start again with --overwrite and a lower --batch-size or --size."
-        ) from error
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    # The CPU's and MPS's allocators raise a plain RuntimeError.
+    has_words = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    return isinstance(error, torch.OutOfMemoryError) or has_words
 
 
 @contextmanager
-def _tuned(device: torch.device, tf32: bool) -> Iterator[None]:
+def _fast_kernels(device: torch.device, tf32: bool) -> Iterator[None]:
     """Fast kernels for the length of a run; the caller's random state is given back after it."""
     if device.type == "cpu":
         keep_freed_memory()
@@ -144,9 +172,9 @@ def _tuned(device: torch.device, tf32: bool) -> Iterator[None]:
         torch.backends.cuda.matmul.fp32_precision = products
 
 
-def _fabric(hardware: RuntimeConfig) -> Fabric:
-    device = choose_device(hardware.device)
-    cluster, nodes, devices = _cluster(hardware.devices)
+def _fabric(config: RuntimeConfig) -> Fabric:
+    device = choose_device(config.device)
+    cluster, nodes, devices = _cluster(config.devices)
     if nodes * devices == 1:
         one = 1 if device.index is None else [device.index]
         return Fabric(accelerator=device.type, devices=one, plugins=[LightningEnvironment()])

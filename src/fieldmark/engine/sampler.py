@@ -6,35 +6,37 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-Indices = NDArray[np.int64]  # (B, 2): a photo's index, and the lap over the data that draws it
+Indices = NDArray[np.int64]  # (B, 2): a photo's index, and the pass over the data that draws it
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSampler:
+    """Shuffles the photos into batches, and cuts each batch into equal micro-batches."""
+
     photos: int
     batch_size: int
     seed: int
-    parts: int = 1  # ranks times accumulation: a batch is cut into this many equal shares
-    fixed_steps: int | None = None  # an epoch of this many full batches, in place of one lap
+    micro_batches: int = 1  # of a batch: the ranks times the accumulated passes
+    fixed_steps: int | None = None  # an epoch of this many full batches, in place of one pass
 
     @property
     def steps(self) -> int:
         if self.fixed_steps:
             return self.fixed_steps
-        # Batch norm needs two photos in every share.
-        return max(1, min(math.ceil(self.photos / self.batch_size), self.photos // 2 // self.parts))
+        most = self.photos // 2 // self.micro_batches  # batch norm needs two photos in each
+        return max(1, min(math.ceil(self.photos / self.batch_size), most))
 
     def epoch(self, epoch: int) -> list[list[Indices]]:
-        """Each step's shares. A lap is cut evenly, so that no step rests on a photo or two."""
+        """Each step's micro-batches. Steps are near-equal, so that none has only a photo or two."""
         length = self.fixed_steps * self.batch_size if self.fixed_steps else self.photos
-        first_lap, start = divmod(epoch * length, self.photos)
-        laps = range(first_lap, first_lap + math.ceil((start + length) / self.photos))
-        draws = np.concatenate([self._lap(lap) for lap in laps])[start : start + length]
-        # Shares must be equal, so up to parts - 1 photos are seen twice.
-        rounds = max(math.ceil(length / self.parts), 2 * self.steps)
-        dealt = np.resize(draws, (rounds, self.parts, 2))
-        return [list(batch.swapaxes(0, 1)) for batch in np.array_split(dealt, self.steps)]
+        first, start = divmod(epoch * length, self.photos)
+        passes = range(first, first + math.ceil((start + length) / self.photos))
+        indices = np.concatenate([self._shuffled(each) for each in passes])[start : start + length]
+        # Micro-batches must be equal, so a few photos may be seen twice.
+        rows = max(math.ceil(length / self.micro_batches), 2 * self.steps)
+        padded = np.resize(indices, (rows, self.micro_batches, 2))
+        return [list(batch.swapaxes(0, 1)) for batch in np.array_split(padded, self.steps)]
 
-    def _lap(self, lap: int) -> Indices:
-        indices = np.random.default_rng([self.seed, lap]).permutation(self.photos)
-        return np.stack([indices, np.full_like(indices, lap)], axis=1)
+    def _shuffled(self, number: int) -> Indices:
+        order = np.random.default_rng([self.seed, number]).permutation(self.photos)
+        return np.stack([order, np.full_like(order, number)], axis=1)

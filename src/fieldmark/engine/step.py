@@ -15,18 +15,20 @@ from fieldmark.parts.ranks import all_reduce_sum
 
 
 class TrainStep:
-    def __init__(self, method: Method, settings: OptimConfig, runtime: Runtime) -> None:
+    """A method with its optimiser."""
+
+    def __init__(self, method: Method, config: OptimConfig, runtime: Runtime) -> None:
         self.method = method
         self.runtime = runtime
-        self.optimiser = build_optimiser(method, settings)
+        self.optimiser = build_optimiser(method, config)
         steps = method.epochs * method.task.steps_per_epoch
-        # The other methods may hook layers as they go, which compiled code would not notice.
-        if steps and not method.needs_pixels and runtime.compiles(steps * settings.batch_size):
+        # A method that needs pixels may hook layers at any time, which compiled code would miss.
+        if steps and not method.needs_pixels and runtime.should_compile(steps * config.batch_size):
             method.net.backbone.compile()
         self.module = runtime.fabric.setup_module(method, move_to_device=False)
 
-    def step(self, batches: Sequence[Batch], rate_factor: float) -> dict[str, Tensor]:
-        """Learn from this rank's shares of one batch; return each term's mean, on the device."""
+    def step(self, batches: Sequence[Batch], lr_factor: float) -> dict[str, Tensor]:
+        """Learn from this rank's micro-batches; return each term's mean, on the device."""
         fabric = self.runtime.fabric
         means: dict[str, Tensor] = {}
         for batch in batches:
@@ -38,7 +40,7 @@ class TrainStep:
             for name, term in terms.items():
                 means[name] = means.get(name, 0) + term.detach() / len(batches)
         for group in self.optimiser.param_groups:
-            group["lr"] = group["full_lr"] * rate_factor
+            group["lr"] = group["full_lr"] * lr_factor
         self.optimiser.step()
         self.optimiser.zero_grad()
         with torch.no_grad():

@@ -7,8 +7,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from fieldmark.config.overrides import Request, Resolved, merge
 from fieldmark.errors import FieldmarkError
-from fieldmark.training.request import Request, Resolved, merge
 
 MAX_CELLS = 10_000
 MAX_TRIALS = 1_000

@@ -9,6 +9,7 @@ from typing import Any
 from fieldmark import options, progress
 from fieldmark.algorithms.base import Method
 from fieldmark.algorithms.registry import find_method
+from fieldmark.config.overrides import merge
 from fieldmark.errors import FieldmarkError, require, suggest
 from fieldmark.evaluation.metrics import METRICS
 from fieldmark.experiments.cells import Arm, Benchmark, bare, grid, refuse_repeats
@@ -16,7 +17,6 @@ from fieldmark.experiments.study import Study
 from fieldmark.experiments.summary import summarise
 from fieldmark.reporting.study import notes_on, write_comparison
 from fieldmark.runs.files import user_path
-from fieldmark.training.request import merge
 
 _ASSIGNMENT = re.compile(r"\s+(?=[\w.-]+=)")
 _INSTEAD = {"method": "--methods", "seed": "--seeds", "data": "DATA"}

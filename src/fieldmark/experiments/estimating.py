@@ -9,7 +9,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from fieldmark import progress
-from fieldmark.algorithms.auto import Auto
+from fieldmark.config.auto import Auto
+from fieldmark.config.settings import Settings
 from fieldmark.data.names import pluralise
 from fieldmark.engine.runtime import launch
 from fieldmark.experiments.cells import request
@@ -19,9 +20,8 @@ from fieldmark.experiments.store import Store
 from fieldmark.experiments.tasks import Failed, guarded
 from fieldmark.progress import logger
 from fieldmark.training.api import train
-from fieldmark.training.auto.speed import Speed, measure
+from fieldmark.training.auto.cost_model import Speed, measure
 from fieldmark.training.backbone import choose_backbone
-from fieldmark.training.settings import Settings
 
 _TIMED_STEPS = 2  # after as many to warm up
 _NOT_TIMED = ("data", "seed", "shots", "rate", "image_column", "label_column")

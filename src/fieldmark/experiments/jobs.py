@@ -7,8 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from fieldmark.algorithms.auto import Auto
 from fieldmark.algorithms.registry import BUILT_IN
+from fieldmark.config.auto import Auto
+from fieldmark.config.overrides import Resolved
 from fieldmark.data.layouts import read_dataset
 from fieldmark.engine.runtime import RuntimeConfig
 from fieldmark.errors import FieldmarkError, require, truncate_list
@@ -20,7 +21,6 @@ from fieldmark.models.names import canonical_name, is_file_name
 from fieldmark.options import field_names
 from fieldmark.progress import logger
 from fieldmark.training.photos import digest_of_file
-from fieldmark.training.request import Resolved
 
 _COLUMNS = ("image_column", "label_column")
 _NO_BEARING = {"data", "report", "score_test", "tensorboard", *field_names(RuntimeConfig)} - {

@@ -5,6 +5,7 @@ from os import PathLike
 from typing import Any
 
 from fieldmark import progress
+from fieldmark.config.overrides import merge
 from fieldmark.errors import FieldmarkError
 from fieldmark.experiments.reproduction.inputs import Inputs
 from fieldmark.experiments.reproduction.measures import is_shifted
@@ -13,7 +14,6 @@ from fieldmark.experiments.reproduction.plan import Plan, load_plan
 from fieldmark.experiments.reproduction.trainings import Trainings
 from fieldmark.experiments.study import Study
 from fieldmark.runs.files import user_path
-from fieldmark.training.request import merge
 
 _ARITHMETIC = "Training is in bf16 where the hardware has it. Set precision=fp32 to prevent that."
 

@@ -13,12 +13,12 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, Literal
 
 from fieldmark import progress
-from fieldmark.algorithms.auto import Auto
 from fieldmark.algorithms.probe import Probe
+from fieldmark.config.auto import Auto
+from fieldmark.config.overrides import Resolved
 from fieldmark.experiments.cells import bare, request, resolve
 from fieldmark.experiments.store import Store
 from fieldmark.training.backbone import choose_backbone
-from fieldmark.training.request import Resolved
 
 if TYPE_CHECKING:
     import optuna

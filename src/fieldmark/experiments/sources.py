@@ -7,13 +7,13 @@ from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 
+from fieldmark.config.settings import Settings
 from fieldmark.data.dataset import Dataset, Sample, Splits
 from fieldmark.data.splits import make_splits
 from fieldmark.errors import FieldmarkError
 from fieldmark.progress import logger
 from fieldmark.runs.files import atomic
 from fieldmark.training import photos
-from fieldmark.training.settings import Settings
 
 TEST_SHARE = 0.2
 

@@ -7,6 +7,7 @@ from typing import Any
 from fieldmark import progress
 from fieldmark.algorithms.base import Method
 from fieldmark.algorithms.registry import find_method
+from fieldmark.config.overrides import merge
 from fieldmark.errors import FieldmarkError
 from fieldmark.experiments.cells import MAX_TRIALS, Arm, Benchmark, grid, request, resolve
 from fieldmark.experiments.estimating import estimate
@@ -20,7 +21,6 @@ from fieldmark.runs.config_file import config_text
 from fieldmark.runs.files import user_path
 from fieldmark.runs.folder import CONFIG
 from fieldmark.training.backbone import choose_backbone
-from fieldmark.training.request import merge
 
 
 def tune(

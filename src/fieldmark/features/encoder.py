@@ -1,7 +1,7 @@
 """The one loop from photos to features."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -108,7 +108,7 @@ class Encoder:
 
     def stream(
         self, sources: Iterable[Source]
-    ) -> Iterator[tuple[Path | None, Tensor | FieldmarkError]]:
+    ) -> Generator[tuple[Path | None, Tensor | FieldmarkError], None, None]:
         """Yield each source's path with its row or its error, in order and in constant memory."""
         size, waiting, new = inference_batch_size(self.device), [], 0
         fingerprints = [self.through[0].fingerprint()] if self.through else []
@@ -129,6 +129,12 @@ class Encoder:
         fingerprint = self.fingerprint()
         with closing(FeatureStore()) as store:
             return sum(make_key(fingerprint, digest, "") not in store for digest in digests)
+
+    def preload(self, paths: Sequence[Path]) -> None:
+        """Decode these photos into `decoded`."""
+        with progress.bar("Reading photos", len(paths)) as advance:
+            for _ in prefetch(lambda path: self._decode(path, FileDigest(path)), paths, depth=4):
+                advance(1)
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:

@@ -8,10 +8,13 @@ import numpy as np
 
 from fieldmark import progress
 from fieldmark.data.digests import FileDigest
+from fieldmark.data.names import pluralise
 from fieldmark.data.near_duplicates import Survey, perceptual_hash
 from fieldmark.data.photos import UnreadablePhoto
 from fieldmark.data.threads import batched, prefetch
+from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.features.store import FeatureStore, make_key
+from fieldmark.progress import logger
 
 
 def survey(root: Path, paths: Sequence[str]) -> Survey:
@@ -40,3 +43,17 @@ def survey(root: Path, paths: Sequence[str]) -> Survey:
         path: result.unreadable[path] for path in paths if path in result.unreadable
     }
     return result
+
+
+def report_unreadable(problems: Sequence[str], skip: bool) -> None:
+    """Refuse these photos, or with `skip` say that they are left out."""
+    if not problems:
+        return
+    count = pluralise(len(problems), "photo")
+    listed = truncate_list(problems, 10, "\n  ")
+    if not skip:
+        raise FieldmarkError(
+            f"Cannot read {count}:\n  {listed}\n"
+            "Replace or remove them, or add --skip-unreadable to go on without them."
+        )
+    logger.warning(f"Skipping {count}:\n  {listed}")

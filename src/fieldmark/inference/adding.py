@@ -14,9 +14,9 @@ from fieldmark.data.layouts import read_dataset
 from fieldmark.data.names import natural_key, pluralise
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.evaluation.ood import class_means
+from fieldmark.heads.incremental import fit_new_rows
 from fieldmark.inference.model import Model
 from fieldmark.inference.model_file import ModelBundle, read_model, write_model
-from fieldmark.inference.new_rows import fit_new_rows
 from fieldmark.inference.scoring import labelled_outputs
 from fieldmark.models.devices import choose_device
 from fieldmark.models.net import Net

@@ -11,9 +11,9 @@ from torch import Tensor
 from fieldmark import progress
 from fieldmark.data.dataset import Dataset, Sample
 from fieldmark.data.layouts import read_dataset
-from fieldmark.data.photo_cache import report_unreadable
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.evaluation.metrics import score
+from fieldmark.features.survey import report_unreadable
 from fieldmark.inference.model import Model, load
 from fieldmark.progress import logger
 

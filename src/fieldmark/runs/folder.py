@@ -23,8 +23,10 @@ REPORT = "report.html"
 METRICS = "metrics.json"  # written last: it marks the run as finished
 _RESULTS = (METRICS, MODEL, OUTPUTS, HISTORY, REPORT)
 
-# Settings that an older run's identity lacks, each with the value that stands for its absence.
-_ONCE_FIXED = {"balance": "auto", "score_test": True}
+# Keys that the earliest runs' identities lack, with the values that they then had.
+_ABSENT = {"balance": "auto", "score_test": True}
+# They tell a study's cells apart, but a run may be resumed with others.
+_MAY_CHANGE = ("precision", "geometry", "pinned")
 
 
 class RunFolder:
@@ -100,7 +102,7 @@ class RunFolder:
             if not self.overwrite and (self.path / IDENTITY).exists():
                 raise
             return ["no identity"]
-        if (self.path / PLAN).exists():  # its own config.toml holds what the clock decided
+        if (self.path / PLAN).exists():  # the run's own config.toml names the planned steps
             decided = {f"options.{key}": value for key, value in self.read(PLAN).items()}
             old |= {key: new[key] for key in decided if key in new and new[key] == decided[key]}
         return [
@@ -108,7 +110,7 @@ class RunFolder:
             if key.startswith("digest of ")
             else f"{key} was {old.get(key)}, now {new.get(key)}"
             for key in {**new, **old}
-            if old.get(key, _ONCE_FIXED.get(key)) != new.get(key, _ONCE_FIXED.get(key))
+            if key not in _MAY_CHANGE and (_ABSENT | old).get(key) != (_ABSENT | new).get(key)
         ]
 
 

@@ -1,6 +1,6 @@
 """plan.json: the stages of `auto`, their scores, and the one that was selected."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -48,7 +48,7 @@ class Plan:
     is_open: bool = False
 
     @classmethod
-    def from_steps(cls, steps: Sequence[str], final_epochs: int | None = None) -> Self:
+    def from_steps(cls, steps: Iterable[str], final_epochs: int | None = None) -> Self:
         """Read the option `steps`, in which each stage is METHOD KEY=VALUE ..."""
         plan = cls(final_epochs=final_epochs)
         for text in steps:

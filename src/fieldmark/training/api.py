@@ -1,17 +1,18 @@
 """`fieldmark.train`."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
 from fieldmark.algorithms.base import Method
-from fieldmark.engine.runtime import launch
+from fieldmark.config.overrides import merge_overrides
+from fieldmark.config.run_config import resolve
 from fieldmark.errors import FieldmarkError
+from fieldmark.progress import Callback
 from fieldmark.runs.files import user_path
 from fieldmark.runs.run import Run
-from fieldmark.training.job import run_job
-from fieldmark.training.request import Request, merge
+from fieldmark.training.job import TrainingJob
 
 
 def train(
@@ -24,23 +25,47 @@ def train(
     overwrite: bool = False,
     quiet: bool = False,
     on_epoch: Callable[[dict[str, Any]], None] | None = None,
+    callback: Callback | None = None,
     **settings: Any,
 ) -> Run:
-    """Train a classifier on `data` into the folder `out`. Called again, it resumes.
+    """Train a classifier. Called again with the same arguments, it resumes.
 
-    `settings` takes any run setting (size, epochs, shots, seed, recipe...) and any option of the
-    method; one that is None keeps its default. They override `config`, which overrides the recipe.
-    `on_epoch` gets each row of the history once its checkpoint is written; it may raise to stop.
+    Args:
+        data: Class folders, a label table or a benchmark's folder, unless `config` names them.
+        out: The run folder.
+        method: A method's name, FILE.py:Class or a class. By default `auto`.
+        backbone: A backbone's name or a weights file. By default dinov2-small.
+        config: A TOML file of settings, such as an earlier run's config.toml.
+        overwrite: Replace a different run in `out`.
+        quiet: Log nothing.
+        on_epoch: A function that serves as a callback's `on_epoch_end`.
+        callback: Receives the stages, the progress, the epochs and each saved model.
+        **settings: Any run setting (size, epochs, shots, seed...) or option of the method. They
+            override `config`, which overrides the recipe. One that is None keeps its default.
+
+    Returns:
+        The finished run.
+
+    Raises:
+        FieldmarkError: For input that the caller can fix, and if training diverges.
+
+    Example:
+        >>> run = fieldmark.train("photos/", "runs/moths", method="protoreg", epochs=20)
+        >>> run.metrics["val"]["top1"]
     """
     if out is None:
         raise FieldmarkError("Give `out`: the folder that the run is written to.")
     flags = {"data": data, "method": method, "backbone": backbone, **settings}
-    given = merge(
-        None if config is None else user_path(config),
-        {name: value for name, value in flags.items() if value is not None},
-    )
-    request = Request(
-        given=given, out=user_path(out), overwrite=overwrite, quiet=quiet, on_epoch=on_epoch
-    )
-    launch(request.resolve().settings, partial(run_job, request))
-    return Run(request.out)
+    overrides = merge_overrides(None if config is None else user_path(config), flags)
+    callbacks = [each for each in (on_epoch and _OnEpoch(on_epoch), callback) if each]
+    return TrainingJob(resolve(overrides), user_path(out), overwrite, quiet, callbacks).run()
+
+
+@dataclass
+class _OnEpoch(Callback):
+    """The argument `on_epoch` as a callback."""
+
+    function: Callable[[dict[str, Any]], None]
+
+    def on_epoch_end(self, row: dict[str, Any]) -> None:
+        self.function(row)

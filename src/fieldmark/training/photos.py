@@ -1,49 +1,38 @@
-"""A run's photos: read, split, fingerprinted and checked before any training."""
+"""A run's photos: read, split and checked before any training."""
 
-import hashlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fieldmark.data.dataset import Sample, Splits
+from fieldmark.config.settings import DataConfig
+from fieldmark.data.dataset import Splits
 from fieldmark.data.duplicates import join_duplicates
 from fieldmark.data.layouts import read_dataset
-from fieldmark.data.photo_cache import PhotoCache, report_unreadable
+from fieldmark.data.near_duplicates import Survey
 from fieldmark.data.splits import class_names, make_splits
-from fieldmark.data.threads import prefetch
 from fieldmark.errors import FieldmarkError, truncate_list
-from fieldmark.features.survey import survey
+from fieldmark.features.survey import report_unreadable, survey
 from fieldmark.progress import logger
-from fieldmark.training.settings import Settings
+from fieldmark.runs.files import check_outside
 
-_UNEVEN = 5  # the largest class's photos over the smallest's
+_IMBALANCE = 5  # the largest class's photos over the smallest's, from which classes are balanced
 
 
-def read_splits(settings: Settings, out: Path) -> tuple[Path, Splits]:
-    """The data's root and its splits. Prints what was recognised."""
-    data = Path(settings.data)
-    if data.is_dir() and out.resolve().is_relative_to(data.resolve()):
-        raise FieldmarkError(
-            f"The run folder {out} lies inside the data folder {data}, which fieldmark never "
-            "writes to. Give --out a folder outside it."
-        )
-    dataset = read_dataset(
-        data, image_column=settings.image_column, label_column=settings.label_column
-    )
-    if not settings.score_test:
+def read_splits(config: DataConfig, seed: int, out: Path) -> tuple[Survey, Splits]:
+    """Read and split the data, and log what was recognised."""
+    data = Path(config.data)
+    check_outside(out, data)
+    dataset = read_dataset(data, image_column=config.image_column, label_column=config.label_column)
+    if not config.score_test:
         kept = tuple(sample for sample in dataset.samples if sample.split != "test")
         dataset = replace(dataset, samples=kept)
     # Too many classes are refused before the photos are opened.
     class_names(dataset, (sample for sample in dataset.samples if sample.split == "train"))
-    dataset = join_duplicates(dataset, survey(dataset.root, [s.path for s in dataset.samples]))
+    photos = survey(dataset.root, [sample.path for sample in dataset.samples])
+    dataset = join_duplicates(dataset, photos)
     splits = make_splits(
-        dataset,
-        seed=settings.seed,
-        shots=settings.shots,
-        rate=settings.rate,
-        val_fraction=settings.val_fraction,
+        dataset, seed=seed, shots=config.shots, rate=config.rate, val_fraction=config.val_fraction
     )
     logger.info(
         f"Data: {dataset.layout}, {len(splits.classes):,} classes; {len(splits.train):,} training, "
@@ -51,68 +40,38 @@ def read_splits(settings: Settings, out: Path) -> tuple[Path, Splits]:
     )
     for note in (*dataset.notes, *splits.notes):
         logger.warning(f"Note: {note}")
-    if settings.balance == "auto" and is_balanced(settings, splits):
+    if config.balance == "auto" and is_balanced(config, splits):
         logger.warning(
             "Note: the classes differ much in size, so each counts alike in training and in "
             "choosing. For the best plain top-1 instead, add --set balance=off."
         )
-    return dataset.root, splits
+    return photos, splits
 
 
-def is_balanced(settings: Settings, splits: Splits) -> bool:
-    """Whether every class is to count alike. Adding the validation photos changes nothing."""
+def is_balanced(config: DataConfig, splits: Splits) -> bool:
+    """Whether every class is to count alike. All folds of a run give the same answer."""
     counts = Counter(sample.label for sample in (*splits.train, *splits.val)).values()
-    is_uneven = max(counts) >= _UNEVEN * min(counts)
-    return is_uneven if settings.balance == "auto" else settings.balance == "on"
+    is_uneven = max(counts) >= _IMBALANCE * min(counts)
+    return is_uneven if config.balance == "auto" else config.balance == "on"
 
 
-def digest_of_file(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:
-        return "unreadable"  # decoding says why
-
-
-def digest_of_photos(root: Path, splits: Splits) -> str:
-    """Changes with any photo, label or split, but not with the folder's place."""
-    digest = hashlib.sha256()
-    for samples in by_split(splits).values():
-        contents = prefetch(digest_of_file, (root / sample.path for sample in samples), depth=8)
-        for sample, content in zip(samples, contents, strict=True):
-            digest.update(ascii((astuple(sample), content)).encode())
-        digest.update(b"\n")
-    return digest.hexdigest()
-
-
-def readable(splits: Splits, store: PhotoCache, skip: bool) -> tuple[Splits, dict[str, str]]:
-    """The splits without the photos that cannot be decoded, if `skip` allows that; and those."""
-    bad = store.unreadable([sample.path for sample in (*splits.train, *splits.val)], keep=True)
-    bad |= store.unreadable([sample.path for sample in splits.test], keep=False)
-    report_unreadable([f"{store.root / path}: {reason}" for path, reason in bad.items()], skip)
+def drop_unreadable(splits: Splits, photos: Survey, skip: bool) -> tuple[Splits, dict[str, Any]]:
+    """The splits without unreadable photos, if `skip` allows that; and split.json's content."""
+    paths = (sample.path for samples in splits.by_name().values() for sample in samples)
+    bad = {path: photos.unreadable[path] for path in paths if path in photos.unreadable}
+    report_unreadable([f"{photos.root / path}: {reason}" for path, reason in bad.items()], skip)
     kept: dict[str, Any] = {
         name: tuple(sample for sample in samples if sample.path not in bad)
-        for name, samples in by_split(splits).items()
+        for name, samples in splits.by_name().items()
     }
     if emptied := sorted(set(splits.classes) - {sample.label for sample in kept["train"]}):
         raise FieldmarkError(
             f"No readable training photo is left for {truncate_list(emptied)}. Replace or remove "
             "those that cannot be read."
         )
-    return replace(splits, **kept), bad
-
-
-def by_split(splits: Splits) -> dict[str, Sequence[Sample]]:
-    return {"train": splits.train, "val": splits.val, "test": splits.test}
-
-
-def split_record(root: Path, splits: Splits, skipped: Mapping[str, str]) -> dict[str, Any]:
-    """The content of split.json."""
-    return {
-        "root": str(root),
-        **{
-            name: [{"path": sample.path, "label": sample.label} for sample in samples]
-            for name, samples in by_split(splits).items()
-        },
-        "skipped": [{"path": path, "reason": reason} for path, reason in skipped.items()],
+    record = {
+        "root": str(photos.root),
+        **{name: [{"path": s.path, "label": s.label} for s in kept[name]] for name in kept},
+        "skipped": [{"path": path, "reason": reason} for path, reason in bad.items()],
     }
+    return replace(splits, **kept), record

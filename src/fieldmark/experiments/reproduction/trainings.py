@@ -5,14 +5,14 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from typing import Any
 
+from fieldmark.config.overrides import Resolved
+from fieldmark.config.settings import Settings
 from fieldmark.errors import FieldmarkError, suggest
 from fieldmark.experiments.cells import MAX_CELLS, MAX_TRIALS, Cell, amount_name, resolve
 from fieldmark.experiments.reproduction.inputs import Inputs
 from fieldmark.experiments.reproduction.measures import SHIFTED
 from fieldmark.experiments.reproduction.plan import Plan, Training
 from fieldmark.options import field_names
-from fieldmark.training.request import Resolved
-from fieldmark.training.settings import Settings
 
 _FIXED = {
     "data": "Give --data-root.",

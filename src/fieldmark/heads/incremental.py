@@ -1,7 +1,7 @@
-"""Rows of a linear head for new classes, fitted without the old classes' photos.
+"""Class-incremental learning: a head's rows for new classes, without the old photos.
 
-Every class is stood in for by its prototype plus the ways in which the new photos differ from
-their own means, after Petit et al., "FeTrIL", WACV 2023. The old rows stay as they are.
+Each class gets pseudo-features: its prototype plus the new photos' residuals from their own
+means, after Petit et al., "FeTrIL", WACV 2023. The old rows stay as they are.
 """
 
 import torch
@@ -12,8 +12,8 @@ from fieldmark.evaluation.ood import class_means
 
 _L2 = 1e-3
 _ALONG_OLD_ROWS = 3  # how much more freely a new row moves in those directions
-_STAND_INS = 64  # the most for one class
-_ALL_STAND_INS = 16_384  # the most for the old or the new classes, which bounds the memory
+_MAX_PSEUDO = 64  # the most for one class
+_MAX_PSEUDO_TOTAL = 16_384  # the most for the old or the new classes, which bounds the memory
 
 
 def fit_new_rows(
@@ -25,9 +25,9 @@ def fit_new_rows(
     """
     classes = int(labels.max()) + 1
     means, counts = class_means(features, labels, classes), labels.bincount()[labels, None]
-    # A mean lies close to its own photos, so these are widened.
+    # Bessel's correction, since a mean lies close to its own photos.
     residuals = (features - means[labels]) * (counts / (counts - 1).clamp_min(1)).sqrt()
-    old, new = _stand_ins(prototypes, residuals), _stand_ins(means, residuals)
+    old, new = _pseudo_features(prototypes, residuals), _pseudo_features(means, residuals)
     points = torch.cat([old, new, features])
     of_new = torch.arange(classes).repeat_interleave(len(new) // classes)
     targets = pad(torch.cat([of_new, labels]) + 1, (len(old), 0))  # 0: any old class
@@ -67,8 +67,8 @@ def _spread(centred: Tensor) -> Tensor:
     return centred.square().sum(1).mean().sqrt().clamp_min(1e-6)
 
 
-def _stand_ins(prototypes: Tensor, residuals: Tensor) -> Tensor:
-    each = max(1, min(len(residuals), _STAND_INS, _ALL_STAND_INS // len(prototypes)))
+def _pseudo_features(prototypes: Tensor, residuals: Tensor) -> Tensor:
+    each = max(1, min(len(residuals), _MAX_PSEUDO, _MAX_PSEUDO_TOTAL // len(prototypes)))
     order = torch.randperm(len(residuals), generator=torch.Generator().manual_seed(0))
     dealt = order[torch.arange(len(prototypes) * each) % len(residuals)]
     return prototypes.repeat_interleave(each, 0) + residuals[dealt]

@@ -1,9 +1,14 @@
-"""A linear head fitted to convergence on fixed features."""
+"""Multinomial logistic regression, by L-BFGS."""
+
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from fieldmark.heads.base import Fold, Head
+from fieldmark.parts.balance import log_prior
 from fieldmark.parts.precision import full_precision
 
 
@@ -46,3 +51,22 @@ def fit_logistic(
 
     optimiser.step(objective)
     return (weight / scale).detach(), (offset - weight @ centre).detach()
+
+
+@dataclass(frozen=True, kw_only=True)
+class WhitenedLogistic(Head):
+    """Logistic regression on features that are whitened by the within-class covariance."""
+
+    space: ClassVar = {"shrinkage": (0.1, 0.3, 0.6, 0.9)}
+    shrinkage: float = 0.3
+
+    def fit(self, fold: Fold) -> tuple[Tensor, Tensor]:
+        features, labels = fold.train
+        whitening = fold.covariance.whitening(self.shrinkage).float()
+        centre = features.mean(0)  # or the penalty would scale with the mean, and not the spread
+        shift = log_prior(labels, fold.classes) if fold.balanced else None
+        weight, bias = fit_logistic(
+            (features - centre) @ whitening, labels, fold.classes, 0.05, iterations=40, shift=shift
+        )
+        weight = weight @ whitening.T
+        return weight, bias - weight @ centre

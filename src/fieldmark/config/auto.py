@@ -1,12 +1,13 @@
-"""The options of `auto`. It is no loss: training/auto plans it as a series of other methods."""
+"""The options of `auto`, which is given as a method but is a strategy that runs other methods."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from fieldmark.algorithms.base import Method
-from fieldmark.options import option
+from fieldmark.options import normalise_name, option
+
+AUTO = "auto"
+AUTO_DEFAULTS = {"crop_area": 0.7}  # a photo has few views, so each should show most of it
+PLANNED = ("size", "decode_side", "blocks", "cached_views", "epochs")  # unless the user gives them
 
 _NUMBER = r"(\d+(?:\.\d+)?)\s*"
 _DURATION = re.compile(
@@ -17,6 +18,8 @@ _DURATION = re.compile(
 
 @dataclass(frozen=True, kw_only=True)
 class AutoOptions:
+    """A probe, then as much ProtoReg as --budget allows; keeps what validates best."""
+
     budget: str = option("10m", "the time for training, such as 90s, 10m or 1h30m")
     steps: tuple[str, ...] = option(
         (), "a fixed plan, in place of the clock: each step is METHOD KEY=VALUE ..."
@@ -40,12 +43,5 @@ class AutoOptions:
         return sum(float(amount) * 60 ** (2 - place) for place, amount in enumerate(amounts))
 
 
-class Auto(Method):
-    """A probe, then as much ProtoReg as --budget allows; keeps what validates best."""
-
-    Options = AutoOptions
-    needs_pixels = False
-
-    @classmethod
-    def overrides(cls, options: AutoOptions) -> Mapping[str, Any]:
-        return {"crop_area": 0.7}  # a photo has few views, so each should show most of it
+def is_auto(method: object) -> bool:
+    return isinstance(method, str) and normalise_name(method) == AUTO

@@ -11,7 +11,7 @@ sizes = {"photos": st.integers(2, 90), "share": st.integers(2, 9), "parts": st.i
 
 @given(**sizes)
 def test_an_epoch_sees_every_photo_in_equal_shares_of_two_or_more(photos, share, parts):
-    order = BatchSampler(photos=photos, batch_size=share * parts, seed=0, parts=parts)
+    order = BatchSampler(photos=photos, batch_size=share * parts, seed=0, micro_batches=parts)
     steps = order.epoch(3)
     assert len(steps) == order.steps
     for shares in steps:
@@ -26,7 +26,7 @@ def test_an_epoch_sees_every_photo_in_equal_shares_of_two_or_more(photos, share,
 @given(**sizes, steps=st.integers(1, 9))
 def test_epochs_of_fixed_length_go_on_through_whole_laps(photos, share, parts, steps):
     order = BatchSampler(
-        photos=photos, batch_size=share * parts, seed=1, parts=parts, fixed_steps=steps
+        photos=photos, batch_size=share * parts, seed=1, micro_batches=parts, fixed_steps=steps
     )
     draws = np.concatenate([np.concatenate(s) for epoch in range(3) for s in order.epoch(epoch)])
     assert len(draws) == len(np.unique(draws, axis=0)) == 3 * steps * share * parts

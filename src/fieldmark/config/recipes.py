@@ -1,9 +1,23 @@
 """The papers' protocols, as named recipes."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from fieldmark.training.recipe import Recipe
+from fieldmark.errors import FieldmarkError, suggest
+from fieldmark.options import normalise_name
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Run settings that belong together, in place of those of the backbone's card."""
+
+    settings: Mapping[str, Any]
+    methods: Mapping[str, Mapping[str, Any]]  # more settings or options, by method
+
+    def values(self, method: str) -> dict[str, Any]:
+        return {**self.settings, **self.methods.get(method, {})}
+
 
 _BOTH = {
     "backbone": "resnet50.tv_in1k",
@@ -61,3 +75,13 @@ NAMED = {
     "concept-tuning-paper-cars": Recipe(_CONCEPT_TUNING | _COSINE, _METHODS),
     "concept-tuning-paper-cifar": Recipe(_CONCEPT_TUNING | _COSINE | _CIFAR, _METHODS),
 }
+
+
+def named_recipe(name: object) -> Recipe | None:
+    """None for the name "none", which stands for the backbone's own recipe."""
+    key = normalise_name(str(name))
+    if key != "none" and key not in NAMED:
+        raise FieldmarkError(
+            f"Unknown recipe '{name}'.{suggest(key, NAMED)} Recipes: {', '.join(NAMED)}."
+        )
+    return NAMED.get(key)

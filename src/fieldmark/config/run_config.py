@@ -1,0 +1,197 @@
+"""`RunConfig`: every setting of a run, resolved and checked."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from fieldmark.algorithms.base import Method
+from fieldmark.algorithms.registry import BUILT_IN, find_method
+from fieldmark.config.auto import AUTO, AUTO_DEFAULTS, PLANNED, AutoOptions, is_auto
+from fieldmark.config.overrides import SETTINGS, split_overrides
+from fieldmark.config.recipes import named_recipe
+from fieldmark.config.settings import (
+    SECTIONS,
+    DataConfig,
+    GeneralConfig,
+    ModelConfig,
+    OutputConfig,
+    TransformConfig,
+)
+from fieldmark.data.digests import FileDigest
+from fieldmark.data.views import Preprocessing, default_decode_side
+from fieldmark.engine.optimiser import OptimConfig
+from fieldmark.engine.runtime import RuntimeConfig
+from fieldmark.errors import FieldmarkError
+from fieldmark.models.adapters import ADAPTERS
+from fieldmark.models.loading import BackboneInfo, resolve_backbone
+from fieldmark.models.names import is_file_name
+from fieldmark.options import field_names, parse_options
+from fieldmark.runs.config_file import config_text
+from fieldmark.runs.files import user_path
+
+# They say where a run happens and what it displays, and have no part in its identity.
+_INCIDENTAL = {"data", "report", "tensorboard", *field_names(RuntimeConfig)} - {"precision"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """Made by `resolve`, and changed by `updated` alone."""
+
+    general: GeneralConfig
+    data: DataConfig
+    model: ModelConfig
+    optim: OptimConfig
+    transform: TransformConfig
+    runtime: RuntimeConfig
+    output: OutputConfig
+    method: type[Method] | None  # None for auto, which runs other methods
+    options: Any  # of the method's `Options`, or `AutoOptions`
+    backbone: BackboneInfo
+    preprocessing: Preprocessing
+    explicit: Mapping[str, Any] = field(compare=False)  # what the user gave, by bare name
+
+    @property
+    def method_name(self) -> str:
+        """Without the module or the local path of a method of the user's own."""
+        return self.general.method.rpartition(":")[2]
+
+    @property
+    def fixed_views(self) -> int:
+        """`cached_views`, which means nothing unless some blocks are frozen."""
+        return 0 if self.model.blocks == "all" else self.transform.cached_views
+
+    @property
+    def caches_features(self) -> bool:
+        """Whether the method may be given the frozen blocks' cached output in place of pixels."""
+        return self.method is None or (self.fixed_views > 0 and not self.method.needs_pixels)
+
+    def settings(self) -> dict[str, Any]:
+        """Every run setting, by its name."""
+        return {k: v for section in SECTIONS for k, v in asdict(getattr(self, section)).items()}
+
+    def updated(self, **overrides: Any) -> "RunConfig":
+        """Resolved again, as if the user had given these too."""
+        return resolve({**self.explicit, **overrides})
+
+    def for_stage(self, method: str, settings: Mapping[str, Any]) -> "RunConfig":
+        """A stage of auto: the user's run settings, and over them the stage's own."""
+        if is_auto(method):
+            raise FieldmarkError("A step of auto cannot be auto. Name another method.")
+        shared = {key: value for key, value in self.explicit.items() if key in SETTINGS}
+        stage = resolve({**AUTO_DEFAULTS, **shared, "method": method, **settings})
+        # At the run's own size if that is enough, so that no photo is decoded a second time.
+        side = max(stage.preprocessing.size, self.preprocessing.decode_side)
+        return stage if "decode_side" in stage.explicit else stage.updated(decode_side=side)
+
+    def to_toml(self, options: Any = None) -> str:
+        """The text of config.toml, with other `options` if they are given."""
+        # What auto's stages decide is left out, so that another --budget can plan anew.
+        planned = set() if self.method else set(PLANNED) - self.explicit.keys()
+        settings = {key: value for key, value in self.settings().items() if key not in planned}
+        return config_text(settings, asdict(options or self.options))
+
+    def identity(self, photos: str) -> dict[str, Any]:
+        """All that decides the run's result, given `digest_of_splits` of its photos.
+
+        Files count by their content, so they may move.
+        """
+        values = {k: v for name in SECTIONS for k, v in _non_legacy(getattr(self, name)).items()}
+        identity = {key: value for key, value in values.items() if key not in _INCIDENTAL}
+        identity |= {f"options.{key}": value for key, value in _non_legacy(self.options).items()}
+        identity["digest of the photos or labels"] = photos
+        if is_file_name(self.model.backbone):
+            identity["digest of the weights"] = _digest_of(Path(identity.pop("backbone")))
+        source = getattr(inspect.getmodule(self.method), "__file__", None)
+        if self.method is None:
+            identity["pinned"] = sorted(self.explicit.keys() & {"backbone", *PLANNED})
+        elif self.general.method not in BUILT_IN and source:
+            identity["method"] = self.method.__qualname__
+            identity["digest of the method's code"] = _digest_of(Path(source))
+        return identity
+
+    def fingerprint(self, photos: str) -> str:
+        """A digest of the `identity`. Runs and a study's cells with equal ones are the same."""
+        text = json.dumps(self.identity(photos), sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A method from the user's own file has to be imported anew in another process.
+        return resolve, (dict(self.explicit),)
+
+
+def resolve(overrides: Mapping[str, Any]) -> RunConfig:
+    """Fill in and check the result of `merge_overrides`. It reads no photo and downloads nothing.
+
+    From the weakest to the strongest: the defaults, the recipe, the adapter, the method, the user.
+    """
+    given = dict(overrides)
+    recipe = named_recipe(given.get("recipe"))
+    usual = AUTO if "budget" in given or recipe is None else recipe.settings["method"]
+    chosen = given.pop("method", usual)
+    name, method = (AUTO, None) if is_auto(chosen) else find_method(chosen)
+    kind = method.Options if method else AutoOptions
+
+    preset, preset_options = split_overrides(recipe.values(name) if recipe else {}, name, kind)
+    settings, given_options = split_overrides(given, name, kind)
+    options = parse_options(kind, preset_options | given_options)
+    values = {**(method.overrides(options) if method else AUTO_DEFAULTS), **settings}
+    if not (data := _section(DataConfig, values).data):
+        raise FieldmarkError("Give DATA: class folders, a label table or a benchmark's folder.")
+    settings["data"] = str(user_path(data).absolute())
+
+    model = _section(ModelConfig, preset | values)
+    backbone = resolve_backbone(
+        model.backbone,
+        architecture=model.architecture,
+        size=model.size,
+        pretrained=method is None or method.pretrained,
+    )
+    of_adapter = ADAPTERS[model.adapter].defaults if model.adapter else {}
+    values = {**(preset if recipe else backbone.recipe), **of_adapter, **values}
+    inputs, transform = backbone.inputs, _section(TransformConfig, values)
+    values |= {
+        "method": name,
+        "data": settings["data"],
+        "backbone": backbone.name,
+        "size": inputs.size,
+        "interpolation": transform.interpolation or inputs.interpolation,
+        "decode_side": transform.decode_side or default_decode_side(inputs.size),
+    }
+    if "backbone" in settings:
+        settings["backbone"] = backbone.name  # like the data, independent of the working folder
+    return RunConfig(
+        **{section: _section(kind, values) for section, kind in SECTIONS.items()},
+        method=method,
+        options=options,
+        backbone=backbone,
+        preprocessing=_section(Preprocessing, asdict(inputs) | asdict(transform) | values),
+        explicit={**settings, **given_options, "method": chosen if chosen is method else name},
+    )
+
+
+def _section(kind: type[Any], values: Mapping[str, Any]) -> Any:
+    return parse_options(kind, {name: values[name] for name in field_names(kind) if name in values})
+
+
+def _non_legacy(section: Any) -> dict[str, Any]:
+    """Without the later additions that are as they were in runs from before they existed."""
+    values = asdict(section)
+    for each in fields(section):
+        if "legacy" in each.metadata and values[each.name] == each.metadata["legacy"]:
+            del values[each.name]
+    return values
+
+
+def _digest_of(path: Path) -> str:
+    status = path.stat()
+    return _remembered_digest(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=64)  # all the cells of a study name the same weights
+def _remembered_digest(path: Path, *status: int) -> str:
+    return FileDigest(path).hex

@@ -1,0 +1,1 @@
+"""Linear heads that are solved on fixed features: functions of arrays."""

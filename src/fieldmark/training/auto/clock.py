@@ -1,0 +1,131 @@
+"""The part of `auto` that depends on the time: it times this machine for the planner."""
+
+import math
+import time
+from functools import cache, lru_cache
+
+from fieldmark import progress
+from fieldmark.config.auto import PLANNED
+from fieldmark.config.run_config import RunConfig
+from fieldmark.data.dataset import Splits
+from fieldmark.errors import FieldmarkError
+from fieldmark.models.backbone import Backbone
+from fieldmark.progress import logger
+from fieldmark.runs.plan import Plan
+from fieldmark.training.auto.cost_model import CostModel, Speed, measure_speed
+from fieldmark.training.auto.planner import PlannedStage, Planner, make_candidates, probe_settings
+from fieldmark.training.context import RunContext, load_run_backbone
+from fieldmark.training.stage import FitResult
+
+_BUDGET_SHARE = 0.96  # the rest is for start-up and a machine that slows down
+_NOT_WORTH_TIMING = 16  # photos; encoding so few takes less time than timing the machine
+
+
+class Clock:
+    """Adds to a plan the stages that the budget allows. Only the first process uses it."""
+
+    def __init__(
+        self,
+        context: RunContext,
+        config: RunConfig,
+        splits: Splits,
+        backbone: Backbone,
+        cost: CostModel,
+        started: float,
+    ) -> None:
+        self.context, self.config, self.cost = context, config, cost
+        self.deadline = started + _BUDGET_SHARE * config.options.seconds
+        self.encoder = context.encoder(config, backbone)
+        samples = splits.train + splits.val
+        self.digests = [context.survey.digests[sample.path] for sample in samples]
+        self.planned: list[PlannedStage] = []  # the latest
+        # Large photos can take longer to decode than to encode, and the cost model leaves that out.
+        self._decode_photos = cache(lambda: self.encoder.preload(context.paths(samples)))
+        self._backbone = lru_cache(maxsize=1)(self._load)
+        speed = cache(self._measure)
+        pinned = {k: v for k, v in config.settings().items() if k in config.explicit}
+        pinned = {k: v for k, v in pinned.items() if k in ("backbone", *PLANNED)}
+        info = config.backbone
+        self.planner = Planner(
+            candidates=make_candidates(info.name, info.larger, info.inputs.size, pinned),
+            cost=cost,
+            speed_of=lambda candidate: speed(candidate.backbone, candidate.size, candidate.blocks),
+            seconds_left=self.seconds_left,
+            may_shrink="size" not in pinned,
+            may_concept_tune=backbone.has_map and "epochs" not in pinned,
+        )
+
+    def seconds_left(self) -> float:
+        return self.deadline - time.perf_counter()
+
+    def plan_probe(self) -> Plan:
+        """A plan of one stage, which stays open if fine-tuning may follow."""
+        plan, size = Plan(is_open=True), self.config.preprocessing.size
+        budget = self.config.options.budget
+        logger.info(f"Plan for {budget}; scoring the test photos and the report come on top:")
+        if (missing := self.encoder.count_missing(self.digests)) <= _NOT_WORTH_TIMING:
+            plan.add("probe", probe_settings(size))
+            logger.info(f"  {plan.stages[0]}  (from stored features)")
+        else:
+            self._decode_photos()
+            self._add(plan, [probe := self.planner.probe(missing)])
+            if probe.settings["size"] < size:
+                plan.is_open = False
+                logger.info("To fit the time, photos are made smaller. Raise --budget to avoid it.")
+            if probe.seconds > self.seconds_left():
+                logger.warning("Even the probe is likely to take longer than the budget.")
+        if not self.cost.val:
+            plan.is_open = False
+            logger.info("With no validation photos to check fine-tuning by, it stops at the probe.")
+        elif plan.is_open:
+            logger.info("  then as much fine-tuning as the rest of the time allows")
+        return plan
+
+    def plan_tuning(self, plan: Plan, probe: FitResult) -> Plan:
+        """The plan with its remaining stages, now that the probe has shown the true pace."""
+        plan.is_open, seconds = False, plan.stages[0].seconds
+        if probe.held_out and probe.held_out.top1() == 1:
+            logger.info("No held-out photo is wrong, so fine-tuning has nothing to gain.")
+            return plan
+        self._decode_photos()
+        slowness = max(0.85, seconds / self.planned[0].seconds) if self.planned and seconds else 1
+        stages = self.planner.tuning(self._count_stored(), slowness)
+        self._backbone.cache_clear()
+        left = progress.duration(max(0, self.seconds_left()))
+        logger.info(f"Plan for the last {left}:" if stages else "No time is left for fine-tuning.")
+        self._add(plan, stages)
+        if stages and self.cost.folds > 1:
+            logger.info(f"The validation photos are few, so it runs on {self.cost.folds} folds.")
+        return plan
+
+    def final_epochs(self, tuned: FitResult) -> int:
+        """As many as fit at the fine-tuning's true pace, and at most half of its own."""
+        times = [row["seconds"] for row in tuned.history if "seconds" in row][-3:]
+        pace, speed = sum(times) / len(times), self.planned[0].speed
+        fitting = self.cost.final_epochs(speed, pace, self.seconds_left())
+        return min(fitting, math.ceil(tuned.config.optim.epochs / 2))
+
+    def _add(self, plan: Plan, stages: list[PlannedStage]) -> None:
+        self.planned = stages
+        for stage in stages:
+            plan.add(stage.method, stage.settings)
+            logger.info(f"  {plan.stages[-1]}  (about {progress.duration(stage.seconds)})")
+
+    def _count_stored(self) -> int:
+        """The photos whose first view the store holds for the cheapest candidate."""
+        cheapest = self.planner.candidates[0]
+        config = self.config.for_stage("probe", probe_settings(cheapest.size, cheapest.blocks))
+        parts = self.context.split(config, self._backbone(cheapest.backbone, cheapest.size))
+        return len(self.digests) - parts[0].count_missing(self.digests) if parts else 0
+
+    def _load(self, name: str, size: int) -> Backbone:
+        return load_run_backbone(self.config.for_stage("probe", {"backbone": name, "size": size}))
+
+    def _measure(self, name: str, size: int, blocks: int) -> Speed | None:
+        try:
+            backbone = self._backbone(name, size)
+        except FieldmarkError as error:  # weights that cannot be fetched, or a fixed input size
+            logger.warning(f"Note: the plan does without {name} at {size} px: {error}")
+            return None
+        batch_size = self.config.optim.batch_size // self.config.runtime.accumulate
+        return measure_speed(backbone, blocks, batch_size, self.context.runtime)

@@ -1,0 +1,120 @@
+"""How fast this machine runs a backbone, and so how long each stage would take."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fieldmark.engine.runtime import Runtime
+from fieldmark.models.backbone import Backbone
+from fieldmark.models.devices import inference_batch_size, to_device
+
+_STAGE_SECONDS, _EPOCH_SECONDS = 3.0, 0.3  # for loading weights and writing files
+_CONCEPT_PASSES = 6  # a generous count of whole passes a photo: two views, their keys, and patches
+
+
+class Speed(NamedTuple):
+    """Seconds a photo."""
+
+    frozen: float  # through the frozen blocks, if their output can be cached
+    forward: float  # through the rest
+    step: float  # through the rest and back
+    cached_bytes: int = 0  # of one view
+
+
+def measure_speed(backbone: Backbone, blocks: int, batch_size: int, runtime: Runtime) -> Speed:
+    """Time noise through `backbone`, whose top blocks are of no use for training afterwards."""
+    to_device(backbone.eval(), runtime.device)
+    backbone.freeze(blocks)
+    frozen, top = backbone.split(blocks) or (nn.Identity(), backbone)
+    side, count = backbone.inputs.size, inference_batch_size(runtime.device)
+    images = torch.randn(count, side, side, 3, device=runtime.device).permute(0, 3, 1, 2)
+    # On a GPU, or in bf16, the first pass of a shape can take twice as long as the next. A CPU in
+    # fp32 loses far less, so two photos are enough to warm it up.
+    warm_up = None if runtime.bf16 or runtime.device.type != "cpu" else 2
+
+    def timed(function: Callable[[Tensor], Tensor], inputs: Tensor) -> tuple[float, Tensor]:
+        for rows in (inputs[:warm_up], inputs):
+            started = time.perf_counter()
+            with runtime.autocast():
+                output = function(rows)
+            output.sum().item()  # waits for the device
+        return (time.perf_counter() - started) / len(inputs), output
+
+    def step(inputs: Tensor) -> Tensor:
+        features = top(inputs)
+        features.mean().backward()
+        return features
+
+    with torch.no_grad():
+        to_cache, cached = timed(frozen, images)
+        forward, _ = timed(top, cached.float())
+    top.train()
+    batch = cached.float()[torch.arange(batch_size, device=runtime.device) % count]
+    return Speed(to_cache, forward, timed(step, batch)[0] if blocks else 0.0, 2 * cached[0].numel())
+
+
+def solve_seconds(photos: int, features: int, classes: int) -> float:
+    """For one whitened logistic head, on a laptop's CPU of about 30 GFLOPS.
+
+    L-BFGS evaluates its objective about 45 times, at 6 N D C operations forward and back; the
+    eigendecomposition takes about 10 D^3.
+    """
+    return (45 * 6 * photos * features * classes + 10 * features**3) / 3e10
+
+
+def default_final_epochs(epochs: int) -> int:
+    """Of the last fine-tuning, with the validation photos, after one of `epochs`."""
+    return max(1, epochs // 3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostModel:
+    """The seconds that each stage would take on these photos."""
+
+    train: int  # photos
+    val: int
+    folds: int = 1  # that a fine-tuning is repeated on
+    use_validation: bool = True  # so that a last fine-tuning adds the validation photos
+    cache_bytes: float = math.inf
+    solve: float = 0  # for one head
+
+    @property
+    def photos(self) -> int:
+        return self.train + self.val
+
+    def probe(self, speed: Speed, missing: float) -> float:
+        """With `missing` photos' features not yet in the store."""
+        # The mean of the patches needs the whole last block, which the timed pass can skip.
+        encoding = 1.08 * (speed.frozen + speed.forward) * missing
+        solves = min(6, 2 + 8000 / self.photos)  # a large set needs fewer folds
+        return encoding + solves * self.solve + _STAGE_SECONDS
+
+    def tuning(self, speed: Speed, views: int, epochs: int, stored: int) -> float:
+        """With the last fine-tuning. The store has `stored` photos' first view."""
+        frozen, forward, step, view_bytes = speed
+        needed = view_bytes * self.photos * views
+        if needed > self.cache_bytes:  # the rest is decoded and encoded again at every use
+            again = 2 * frozen * (1 - self.cache_bytes / needed)
+            forward, step = forward + again, step + again
+        epoch = step * self.train + forward * self.val + _EPOCH_SECONDS
+        fold = epochs * epoch + 2 * forward * self.photos + 5 * self.solve + _STAGE_SECONDS
+        seconds = frozen * (self.photos * views - stored) + self.folds * fold
+        if self.use_validation:
+            a_photo = default_final_epochs(epochs) * step + forward
+            seconds += a_photo * self.photos + self.solve + _STAGE_SECONDS
+        return seconds
+
+    def concept_tuning(self, speed: Speed, epochs: int) -> float:
+        passes = _CONCEPT_PASSES * self.folds * self.photos * (epochs + 1)
+        return passes * (speed.frozen + speed.step)
+
+    def final_epochs(self, speed: Speed, epoch_seconds: float, seconds_left: float) -> int:
+        """As many as fit, where an epoch without the validation photos took `epoch_seconds`."""
+        epoch = epoch_seconds * self.photos / self.train + _EPOCH_SECONDS
+        encoding = epoch * speed.forward / max(speed.step, speed.forward)
+        return max(0, math.floor((seconds_left - encoding - self.solve - _STAGE_SECONDS) / epoch))

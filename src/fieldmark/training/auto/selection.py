@@ -1,0 +1,52 @@
+"""Choose between stages, and keep the chosen one's calibration true through further tuning."""
+
+import torch
+from torch import Tensor
+
+from fieldmark.data.dataset import Sample, Splits
+from fieldmark.data.folds import shuffled_groups
+from fieldmark.evaluation.held_out import HeldOut
+
+_FEW_PHOTOS = 200  # held out; below it, a gain must exceed its standard error
+_MAX_HOLDOUT, _HOLDOUT_SHARE = 12, 0.25  # of the validation photos
+
+
+def compare_stages(new: HeldOut, old: HeldOut, balanced: bool) -> tuple[bool, float]:
+    """Whether `new` is better, and its gain in top-1, on the photos that both start with.
+
+    The measure is the error rate plus the Brier score.
+    """
+
+    def losses(held: HeldOut) -> Tensor:
+        is_wrong = held.logits.argmax(1) != held.labels
+        return held.brier(balanced) + held.weights(balanced) * is_wrong
+
+    count = min(len(new.labels), len(old.labels))
+    new, old = (HeldOut(*(part[:count] for part in each)) for each in (new, old))
+    gains = losses(old) - losses(new)
+    margin = gains.std(correction=0) / count**0.5 if count < _FEW_PHOTOS else 0
+    return bool(gains.mean() > margin), new.top1() - old.top1()
+
+
+def calibration_holdout(splits: Splits, seed: int) -> tuple[Sample, ...]:
+    """A few validation photos to keep out of the last fine-tuning. Groups stay whole.
+
+    That fine-tuning makes the net more confident on new photos, and these show by how much.
+    """
+    room = min(_MAX_HOLDOUT, _HOLDOUT_SHARE * len(splits.val))
+    in_training = {sample.group for sample in splits.train} - {None}
+    chosen: list[Sample] = []
+    for group in shuffled_groups(splits.val, seed):
+        if len(chosen) + len(group) <= room and group[0].group not in in_training:
+            chosen += group
+    return tuple(chosen)
+
+
+def logit_scale(before: Tensor, after: Tensor) -> float:
+    """The factor, at most 1, that gives the logits `after` the mean entropy of those `before`."""
+
+    def entropy(logits: Tensor) -> float:
+        return torch.special.entr(logits.double().softmax(1)).sum(1).mean().item()
+
+    factors, target = torch.logspace(0, -1, 101).tolist(), entropy(before)
+    return next((factor for factor in factors if entropy(factor * after) >= target), factors[-1])

@@ -1,0 +1,81 @@
+"""What all the stages of one run share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fieldmark.algorithms.base import Need
+from fieldmark.config.run_config import RunConfig
+from fieldmark.data.cache import ArrayCache
+from fieldmark.data.dataset import Sample
+from fieldmark.data.near_duplicates import Survey
+from fieldmark.engine.loop import seed_torch
+from fieldmark.engine.runtime import Runtime
+from fieldmark.errors import FieldmarkError
+from fieldmark.features.encoder import Encoder
+from fieldmark.models.backbone import Backbone
+from fieldmark.models.loading import load_backbone
+from fieldmark.runs.folder import RunFolder
+
+_SUITS_EVERY_METHOD = "resnet50.a1_in1k"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunContext:
+    """A run's photos, caches, folder and devices."""
+
+    survey: Survey
+    decoded: ArrayCache  # photos, at reduced size
+    features: ArrayCache  # the frozen blocks' output
+    folder: RunFolder
+    runtime: Runtime
+    # Locks the folder and removes any other run from it; further calls do nothing. Whatever can
+    # be refused is refused before it, so that bad input never costs the user an earlier run.
+    claim: Callable[[], None]
+
+    def paths(self, samples: Sequence[Sample]) -> list[Path]:
+        return [self.survey.root / sample.path for sample in samples]
+
+    def encoder(self, config: RunConfig, backbone: Backbone) -> Encoder:
+        """For the features of the whole backbone, frozen."""
+        return Encoder.for_backbone(backbone, **self._encoding(config))
+
+    def split(self, config: RunConfig, backbone: Backbone) -> tuple[Encoder, Backbone] | None:
+        """An encoder for the frozen blocks, and the blocks above; None if nothing is cached."""
+        blocks = config.model.blocks
+        if blocks == "all" or not config.caches_features or not (parts := backbone.split(blocks)):
+            return None
+        frozen, top = parts
+        if blocks == 0:
+            return self.encoder(config, backbone), top
+        key = replace(backbone.spec, patches=False), "below the top blocks", blocks
+        return Encoder(frozen, key=key, **self._encoding(config)), top
+
+    def _encoding(self, config: RunConfig) -> dict[str, Any]:
+        hardware = {"device": self.runtime.device, "bf16": self.runtime.bf16}
+        return {"preprocessing": config.preprocessing, "decoded": self.decoded, **hardware}
+
+
+def load_run_backbone(config: RunConfig) -> Backbone:
+    """The config's backbone, refused if it lacks something that the method needs."""
+    model, method = config.model, config.method
+    seed_torch(config.general.seed)  # for a backbone that starts from random weights
+    backbone = load_backbone(
+        model.backbone,
+        architecture=model.architecture,
+        size=model.size,
+        pretrained=method is None or method.pretrained,
+    )
+    lacks: dict[Need, str | bool] = {
+        "batch-norm": not backbone.has_batch_norm and "batch norm layers",
+        "feature-map": not backbone.has_map and "a spatial feature map",
+        "source-head": backbone.source_head is None and "the classifier from its pre-training",
+    }
+    for need in method.needs if method else ():
+        if lacks[need]:
+            raise FieldmarkError(
+                f"{config.general.method} needs a backbone with {lacks[need]}, which "
+                f"{model.backbone} lacks. Use --backbone {_SUITS_EVERY_METHOD}, or another method."
+            )
+    return backbone

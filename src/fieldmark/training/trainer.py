@@ -1,0 +1,171 @@
+"""A method, its net and its photos, put together for the loop."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from fieldmark.algorithms.base import Method, Task
+from fieldmark.config.run_config import RunConfig
+from fieldmark.data.dataset import Sample, Splits
+from fieldmark.data.names import pluralise
+from fieldmark.data.views import Augmentation
+from fieldmark.engine.datasets import FeatureDataset, PixelDataset
+from fieldmark.engine.loader import Loader
+from fieldmark.engine.loop import Loop, LoopState, seed_torch
+from fieldmark.engine.sampler import BatchSampler
+from fieldmark.errors import FieldmarkError
+from fieldmark.evaluation.geometry import prototype_geometry
+from fieldmark.models.backbone import Backbone
+from fieldmark.models.devices import to_device
+from fieldmark.models.net import Net
+from fieldmark.parts.front_door import FrontDoor
+from fieldmark.progress import logger
+from fieldmark.training.context import RunContext
+from fieldmark.training.photos import is_balanced
+
+
+class Trainer:
+    """Trains one method on one split. Nothing is encoded or written before `fit`."""
+
+    def __init__(
+        self,
+        context: RunContext,
+        config: RunConfig,
+        splits: Splits,
+        backbone: Backbone,
+        head: nn.Linear | None = None,
+    ) -> None:
+        """With a `head`, training goes on from it and from the tuned `backbone`."""
+        assert config.method is not None
+        self.context, self.config, self.backbone = context, config, backbone
+        self._is_warm_start = head is not None
+        self._plain_shapes = _shapes(backbone)
+        self.adapter = config.model.make_adapter()
+        self.adapter.apply(backbone)
+        # With a cache, the method gets the top blocks alone, and the frozen ones' output as images.
+        parts = context.split(config, backbone)
+        self._encoder, self._top = parts if parts else (None, backbone)
+
+        self._numbers = {name: number for number, name in enumerate(splits.classes)}
+        sampler = _sampler(config, len(splits.train), context.runtime.ranks)
+        train, val = self._loader(splits.train, config.fixed_views), self._loader(splits.val, 1)
+        task = Task(
+            classes=len(splits.classes),
+            class_names=splits.classes,
+            train=train,
+            val=val,
+            image_size=config.preprocessing.size,
+            batch_size=config.optim.batch_size,
+            epochs=config.optim.epochs,
+            steps_per_epoch=sampler.steps,
+            balanced=is_balanced(config.data, splits),
+        )
+        seed_torch(config.general.seed)
+        net = Net(self._top, head or nn.Linear(backbone.dim, task.classes))
+        adapted = _shapes(backbone)
+        self.method = config.method(net, config.options, task)
+        if config.method.before_save is Method.before_save:  # so nothing would undo a change
+            self._check_net(adapted)
+        self.loop = Loop(
+            runtime=context.runtime,
+            config=config.optim,
+            sampler=sampler,
+            train=train,
+            val=val,
+            checkpoints=context.folder.checkpoints,
+            extra_metrics=_geometry if config.output.geometry else None,
+        )
+
+    @property
+    def net(self) -> Net:
+        """The whole net, where the method may hold only its top blocks."""
+        return Net(self.backbone, self.method.net.head, self.method.net.neck)
+
+    def fit(self, stage: str) -> LoopState:
+        """Train from the stage's last checkpoint, and leave `net` ready to be saved."""
+        to_device(self.backbone, self.context.runtime.device)
+        for name, loader in (("training", self.loop.train), ("validation", self.loop.val)):
+            if isinstance(loader.dataset, FeatureDataset):
+                loader.dataset.fill(f"Encoding {name} photos")
+        state = self.loop.fit(self.method, stage, with_prelude=not self._is_warm_start)
+        self.method.eval().before_save()
+        self.adapter.merge(self.backbone)
+        self._check_net(self._plain_shapes)
+        return state
+
+    def log_setup(self) -> None:
+        config, runtime = self.config, self.context.runtime
+        blocks, depth, epochs = config.model.blocks, self.backbone.depth, self.method.epochs
+        tuned = "every layer"
+        if blocks != "all":
+            tuned = f"the top {min(blocks, depth)} of {depth} blocks" if blocks else "the head only"
+        if epochs:
+            tuned += f", {pluralise(epochs, 'epoch')}"
+        logger.info(
+            f"Training: {config.general.method} on {config.model.backbone} at "
+            f"{config.preprocessing.size} px, tuning {tuned}, on {runtime}."
+        )
+        logger.info(f"Augmentation: {self._augmentation().describe(config.fixed_views)}")
+        if config.caches_features and self._encoder is None:
+            logger.warning(
+                "Note: only a plain ViT's or ResNet's frozen blocks can be cached, so this "
+                "backbone's run at every step."
+            )
+
+    def _augmentation(self) -> Augmentation:
+        given = self.config.transform
+        return Augmentation(crop_area=given.crop_area, crop_shape=given.crop_shape, flip=given.flip)
+
+    def _loader(self, samples: Sequence[Sample], fixed_views: int) -> Loader:
+        context = self.context
+        pixels = PixelDataset(
+            paths=context.paths(samples),
+            decoded=context.decoded,
+            preprocessing=self.config.preprocessing,
+            augmentation=self._augmentation(),
+            seed=self.config.general.seed,
+            runtime=context.runtime,
+            fixed_views=fixed_views,
+        )
+        cached = self._encoder and FeatureDataset(pixels, self._encoder, context.features)
+        labels = [self._numbers[sample.label] for sample in samples]
+        return Loader(cached or pixels, labels, context.runtime)
+
+    def _check_net(self, shapes: dict[str, Any]) -> None:
+        net = self.method.net
+        is_plain = type(net) is Net and type(net.head) is nn.Linear
+        is_same = net.backbone is self._top and _shapes(self.backbone) == shapes
+        if not (is_plain and is_same and isinstance(net.neck, FrontDoor | None)):
+            raise FieldmarkError(
+                f"{self.config.general.method} replaces a part of `net` with one that a model file "
+                "cannot hold. Keep the backbone and a plain nn.Linear head there, and other layers "
+                "in the method; or put them back in `before_save`."
+            )
+
+
+def _shapes(module: nn.Module) -> dict[str, Any]:
+    return {name: tensor.shape for name, tensor in module.state_dict().items()}
+
+
+def _geometry(method: Method) -> dict[str, Any]:
+    train, val, features = method.task.train, method.task.val, method.net.features
+    tensors = (train.encode(features), train.labels, val.encode(features), val.labels)
+    return {"geometry": prototype_geometry(*(tensor.cpu() for tensor in tensors))}
+
+
+def _sampler(config: RunConfig, photos: int, ranks: int) -> BatchSampler:
+    batch_size, accumulate = config.optim.batch_size, config.runtime.accumulate
+    if batch_size < 2 * ranks * accumulate:
+        raise FieldmarkError(
+            f"A batch of {batch_size} is too small for {ranks} device(s) with {accumulate} "
+            "pass(es) each, since a pass needs two photos. Raise --batch-size to "
+            f"{2 * ranks * accumulate}, or lower --devices or --accumulate."
+        )
+    return BatchSampler(
+        photos=photos,
+        batch_size=batch_size,
+        seed=config.general.seed,
+        micro_batches=ranks * accumulate,
+        fixed_steps=config.optim.steps_per_epoch,
+    )
