@@ -11,8 +11,8 @@ import fieldmark
 from fieldmark import FieldmarkError
 from fieldmark.algorithms.ce import CE
 from fieldmark.cli.main import app
+from fieldmark.config.run_config import resolve
 from fieldmark.experiments import tasks
-from fieldmark.experiments.cells import resolve
 from fieldmark.experiments.study import Arm, Benchmark, Study, grid
 from tests.photo_sets import snapshot
 from tests.study_sets import untimed, write_close_set
@@ -241,7 +241,7 @@ def test_bad_input_is_refused_before_any_work(changes, words, data, tiny, tmp_pa
 def test_methods_with_their_own_recipes_hold_out_the_same_share(recipes, shared, fraction):
     arms = [Arm(recipe, {"method": "ce", "recipe": recipe}) for recipe in recipes]
     cells = grid(arms, [Benchmark("d", Path("d"))], seeds=[0, 1], settings=shared)
-    assert [resolve(cell.settings).settings.val_fraction for cell in cells] == [fraction] * 4
+    assert [resolve(cell.settings).data.val_fraction for cell in cells] == [fraction] * 4
 
 
 def test_another_test_set_is_checked_against_the_classes(data, tiny, tmp_path):

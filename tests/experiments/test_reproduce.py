@@ -14,14 +14,17 @@ from safetensors.numpy import load_file
 
 import fieldmark
 from fieldmark.cli.main import main
+from fieldmark.config import run_config
+from fieldmark.config.run_config import resolve
 from fieldmark.data.layouts import read_dataset
 from fieldmark.errors import FieldmarkError
-from fieldmark.experiments.cells import Result, resolve
+from fieldmark.experiments.cells import Result
 from fieldmark.experiments.reproduction.inputs import Inputs
 from fieldmark.experiments.reproduction.output import Outcomes, table_of
 from fieldmark.experiments.reproduction.plan import load_plan, plan_names, read_toml
 from fieldmark.experiments.reproduction.trainings import Trainings
 from fieldmark.experiments.study import Study
+from fieldmark.models.loading import resolve_backbone
 from fieldmark.models.names import canonical_architecture
 from tests import benchmark_sets as sets
 from tests.study_sets import write_close_set
@@ -75,6 +78,19 @@ def reproduced(root, study, small):
 
 
 @pytest.fixture
+def stand_in_weights(root, monkeypatch):
+    """Files with the names of the papers' weights, which are resolved without being read."""
+    (root / "weights").mkdir(exist_ok=True)
+    for name, weights in read_toml("papers")["weights"].items():
+        (root / "weights" / weights["file"]).write_text(name)
+
+    def unread(name, *, pretrained, **more):
+        return resolve_backbone(name, pretrained=False, **more)
+
+    monkeypatch.setattr(run_config, "resolve_backbone", unread)
+
+
+@pytest.fixture
 def command(monkeypatch, capsys):
     def run(*arguments, **settings):
         flags = [f"--set={key}={value}" for key, value in settings.items() if key != "scale"]
@@ -101,7 +117,7 @@ def settings_of(name, root, data, method, **changes):
     cells = cells_of(name, root, **changes)
     cell = next(c for (t, _), c in cells.items() if (t.data, t.method) == (data, method))
     resolved = resolve(cell.settings)
-    return asdict(resolved.settings) | asdict(resolved.options)
+    return resolved.settings() | asdict(resolved.options)
 
 
 @pytest.mark.parametrize("name", plan_names())
@@ -125,7 +141,7 @@ def test_every_plan_runs_on_tiny_sets_in_the_official_layouts(name, reproduced, 
 
 
 @pytest.mark.parametrize("name", plan_names())
-def test_at_full_scale_every_training_of_a_plan_is_valid_and_differs(name, root):
+def test_at_full_scale_every_training_of_a_plan_is_valid_and_differs(name, root, stand_in_weights):
     cells = cells_of(name, root).values()
     distinct = {repr(sorted(cell.settings.items())) for cell in cells}
     # Figures 4 and 5 come back to the defaults in each of their panels.
@@ -155,7 +171,7 @@ def test_published_figures_agree_with_those_derived_from_them():
         assert sum(shares) == pytest.approx(100, abs=0.02)
 
 
-def test_concept_tunings_protocol_follows_the_data_set(root):
+def test_concept_tunings_protocol_follows_the_data_set(root, stand_in_weights):
     birds = settings_of("concept-tuning-5", root, "cub", "concept-tuning")
     paper = {"epochs": 50, "steps_per_epoch": 500, "batch_size": 48, "weight_decay": 5e-4}
     paper |= {"schedule": "step", "milestones": (0.24, 0.48), "lr": 1e-3, "head_lr": 1e-2}

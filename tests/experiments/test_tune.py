@@ -9,10 +9,10 @@ import fieldmark
 from fieldmark import FieldmarkError
 from fieldmark.algorithms.registry import BUILT_IN
 from fieldmark.cli.main import app
+from fieldmark.data.digests import FileDigest
 from fieldmark.experiments.search import Search, Trial, pruner, space_of
 from fieldmark.experiments.store import Store
 from fieldmark.experiments.tasks import run_trial
-from fieldmark.training import photos as training_photos
 from tests.study_sets import untimed, write_close_set
 
 pytestmark = pytest.mark.xdist_group("tune")
@@ -46,8 +46,8 @@ def test_no_test_photo_is_read_and_no_point_is_tried_twice(data, tiny, tmp_path,
     copy = shutil.copytree(data, tmp_path / "data")
     for photo in copy.glob("test/*/*"):
         photo.write_bytes(b"no photo")
-    read, digest = [], training_photos.digest_of_file
-    monkeypatch.setattr(training_photos, "digest_of_file", lambda p: read.append(p) or digest(p))
+    read, digest = [], FileDigest.__init__
+    monkeypatch.setattr(FileDigest, "__init__", lambda self, p: read.append(p) or digest(self, p))
     command = ["tune", str(copy), "--out", str(tmp_path / "out"), "--method", "probe"]
     command += [f"--set={key}={value}" for key, value in tiny["cnn"].items()]
     shown = CliRunner().invoke(app, command, catch_exceptions=False)
@@ -111,6 +111,6 @@ def test_the_opening_trials_span_the_rates_alike_for_all_methods(method, tiny, t
     search = Search("s", {"data": "d", "method": method, **tiny["cnn"]}, 5, 5, Store(tmp_path))
     trials = list(iter(search.ask, None))
     for rate in ("lr", "head_lr"):
-        usual = getattr(search.resolved.settings, rate)
+        usual = getattr(search.resolved.optim, rate)
         factors = [trial.values.get(rate, usual) / usual for trial in trials]
         assert factors == pytest.approx([1, 1 / 3, 3, 1 / 10, 10], rel=0.05)

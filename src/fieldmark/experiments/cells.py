@@ -7,7 +7,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from fieldmark.config.overrides import Request, Resolved, merge
+from fieldmark.config.overrides import merge_overrides
+from fieldmark.config.run_config import resolve
 from fieldmark.errors import FieldmarkError
 
 MAX_CELLS = 10_000
@@ -105,13 +106,13 @@ def grid(
     for seed, benchmark, amount, arm in product(seeds, benchmarks, amounts, arms):
         shared = _layered(settings or {}, benchmark.settings, amount)
         place = {"data": benchmark.path, "seed": seed}
-        given = merge(config, _layered(shared, arm.settings, place))
+        given = merge_overrides(config, _layered(shared, arm.settings, place))
         if own := [key for key in _layered(arm.settings) if key in _CHOOSE_PHOTOS]:
             raise FieldmarkError(
                 f"{arm.name} sets its own {own[0]}, but all methods must train on the same photos "
                 "and labels. Give that for the whole study."
             )
-        resolved = resolve(given).settings
+        resolved = resolve(given).data
         fractions.append(resolved.val_fraction)
         cells.append(
             Cell(
@@ -126,15 +127,6 @@ def grid(
         )
     refuse_repeats(map(str, cells), "The study has")
     return _validating_alike(cells, fractions)
-
-
-def request(given: Mapping[str, Any]) -> Request:
-    """For reading settings as `train` would, without a run."""
-    return Request(given=given, out=Path(), overwrite=False, quiet=True)
-
-
-def resolve(given: Mapping[str, Any]) -> Resolved:
-    return request(given).resolve()
 
 
 def bare(key: str) -> str:
@@ -170,5 +162,7 @@ def _validating_alike(cells: list[Cell], fractions: list[float]) -> list[Cell]:
 def _layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for layer in layers:
-        flat |= merge(None, {key: value for key, value in layer.items() if value is not None})
+        flat |= merge_overrides(
+            None, {key: value for key, value in layer.items() if value is not None}
+        )
     return flat

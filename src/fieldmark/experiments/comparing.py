@@ -9,7 +9,8 @@ from typing import Any
 from fieldmark import options, progress
 from fieldmark.algorithms.base import Method
 from fieldmark.algorithms.registry import find_method
-from fieldmark.config.overrides import merge
+from fieldmark.config.auto import AUTO, AutoOptions, is_auto
+from fieldmark.config.overrides import merge_overrides
 from fieldmark.errors import FieldmarkError, require, suggest
 from fieldmark.evaluation.metrics import METRICS
 from fieldmark.experiments.cells import Arm, Benchmark, bare, grid, refuse_repeats
@@ -102,28 +103,37 @@ def _arm(entry: str | type[Method]) -> Arm:
     if isinstance(entry, type):
         return Arm(entry.__name__, {"method": entry})
     method, *assignments = _ASSIGNMENT.split(entry.strip())
-    name = " ".join([find_method(method)[0].rpartition(":")[2], *assignments])
+    name = " ".join([_described(method)[0], *assignments])
     return Arm(name, {"method": method, **dict(each.split("=", 1) for each in assignments)})
+
+
+def _described(method: str | type[Method]) -> tuple[str, type[Any]]:
+    if is_auto(method):
+        return AUTO, AutoOptions
+    name, found = find_method(method)
+    return name.rpartition(":")[2], found.Options
 
 
 def _with_settings(
     arms: list[Arm], settings: Mapping[str, Any]
 ) -> tuple[list[Arm], dict[str, Any]]:
     """Give an option to the methods that have it, and METHOD.KEY to that method; share the rest."""
-    shared = merge(None, {key: value for key, value in settings.items() if value is not None})
+    shared = merge_overrides(
+        None, {key: value for key, value in settings.items() if value is not None}
+    )
     if misplaced := shared.keys() & _INSTEAD.keys():
         key = min(misplaced)
         raise FieldmarkError(f"A comparison has no one {key}. Give {_INSTEAD[key]} instead.")
     completed, taken = [], set()
     for arm in arms:
-        name, method = find_method(arm.settings["method"])
-        prefix = name.rpartition(":")[2].lower().replace("-", "_")
-        known = {option.lower() for option in options.field_names(method.Options)}
+        name, kind = _described(arm.settings["method"])
+        prefix = name.lower().replace("-", "_")
+        known = {option.lower() for option in options.field_names(kind)}
         general = [key for key in shared if key.removeprefix("options.") in known]
         own = [key for key in shared if key.rpartition(".")[0] == prefix]
         taken |= {*general, *own}
         given = {bare(key): shared[key] for key in (*general, *own)}
-        completed.append(Arm(arm.name, given | merge(None, arm.settings)))
+        completed.append(Arm(arm.name, given | merge_overrides(None, arm.settings)))
     return completed, {key: value for key, value in shared.items() if key not in taken}
 
 

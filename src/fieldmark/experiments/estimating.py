@@ -9,26 +9,24 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from fieldmark import progress
-from fieldmark.config.auto import Auto
-from fieldmark.config.settings import Settings
+from fieldmark.config.run_config import RunConfig
 from fieldmark.data.names import pluralise
 from fieldmark.engine.runtime import launch
-from fieldmark.experiments.cells import request
 from fieldmark.experiments.jobs import Job
 from fieldmark.experiments.sources import write_table
 from fieldmark.experiments.store import Store
 from fieldmark.experiments.tasks import Failed, guarded
 from fieldmark.progress import logger
 from fieldmark.training.api import train
-from fieldmark.training.auto.cost_model import Speed, measure
-from fieldmark.training.backbone import choose_backbone
+from fieldmark.training.auto.cost_model import Speed, measure_speed
+from fieldmark.training.context import load_run_backbone
 
 _TIMED_STEPS = 2  # after as many to warm up
 _NOT_TIMED = ("data", "seed", "shots", "rate", "image_column", "label_column")
 
 
 class _Pace(NamedTuple):
-    settings: Settings
+    config: RunConfig
     speed: Speed
     step: float  # seconds a photo, in the method's own step
     prelude: float  # the same for an epoch before it, such as a probe's
@@ -49,7 +47,7 @@ def estimate(jobs: Sequence[Job], store: Store, only_tune: bool = False) -> dict
             trials, trainings = trials + left, trainings + left
         if not trainings:
             continue
-        if job.resolved.method is Auto or _place(job) in known:
+        if job.resolved.method is None or _place(job) in known:
             seconds += trainings * (known.get(_place(job)) or job.resolved.options.seconds)
             continue
         given = {key: value for key, value in job.given.items() if key not in _NOT_TIMED}
@@ -91,10 +89,9 @@ def _place(job: Job) -> tuple[str, str, str]:
 
 def _pace(job: Job, given: Mapping[str, Any]) -> _Pace:
     """Train the method itself on a few of the training photos, in a temporary folder."""
-    with progress.quiet_logging():
-        backbone, resolved = choose_backbone(request(job.given))
-    settings = resolved.settings
-    samples = job.source.splits(job.resolved.settings).train
+    config, settings = job.resolved, job.resolved.optim
+    backbone = load_run_backbone(config)
+    samples = job.source.splits(job.resolved.data).train
     one_each = list({sample.label: sample for sample in samples}.values())
     few = list(dict.fromkeys([*one_each, *samples]))[: max(settings.batch_size, 2)]
     rows: list[dict[str, Any]] = []
@@ -105,26 +102,24 @@ def _pace(job: Job, given: Mapping[str, Any]) -> _Pace:
         train(table, Path(folder, "run"), quiet=True, on_epoch=rows.append, **{**given, **brief})
     per_photo = [row.get("seconds", 0) / (_TIMED_STEPS * settings.batch_size) for row in rows]
     # Without cached views, the frozen blocks run in every pass.
-    is_cached = settings.fixed_views and not resolved.method.needs_pixels
-    blocks = int(settings.blocks) if is_cached else 0
-    speed = launch(settings, partial(measure, backbone, blocks, 2))
+    is_cached = config.caches_features
+    blocks = int(config.model.blocks) if is_cached else 0
+    speed = launch(config.runtime, partial(measure_speed, backbone, blocks, 2))
     if not is_cached:
-        speed = Speed(0.0, speed.prefix + speed.forward, 0.0)
-    prelude = sum(
-        s for s, row in zip(per_photo, rows, strict=True) if row["stage"].startswith("pre")
-    )
-    return _Pace(settings, speed, per_photo[-1], prelude)
+        speed = Speed(0.0, speed.frozen + speed.forward, 0.0)
+    prelude = sum(s for s, row in zip(per_photo, rows, strict=True) if row["prelude"])
+    return _Pace(config, speed, per_photo[-1], prelude)
 
 
 def _seconds(job: Job, pace: _Pace) -> tuple[float, float]:
     """For training, and for scoring the test photos."""
-    settings, speed = pace.settings, pace.speed
-    splits = job.source.splits(job.resolved.settings)
+    settings, speed = pace.config.optim, pace.speed
+    splits = job.source.splits(job.resolved.data)
     train_photos, val_photos = len(splits.train), len(splits.val)
     steps = settings.steps_per_epoch or math.ceil(train_photos / settings.batch_size)
     photos = steps * settings.batch_size
     epochs = settings.epochs if pace.step else 0
-    encoding = (train_photos * settings.fixed_views + val_photos) * speed.prefix
+    encoding = (train_photos * pace.config.fixed_views + val_photos) * speed.frozen
     start = (train_photos + val_photos) * speed.forward + photos * pace.prelude
     training = encoding + start + epochs * (photos * pace.step + val_photos * speed.forward)
-    return training, len(splits.test) * (speed.prefix + speed.forward)
+    return training, len(splits.test) * (speed.frozen + speed.forward)

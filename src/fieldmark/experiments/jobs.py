@@ -8,19 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from fieldmark.algorithms.registry import BUILT_IN
-from fieldmark.config.auto import Auto
-from fieldmark.config.overrides import Resolved
+from fieldmark.config.run_config import RunConfig, resolve
+from fieldmark.data.digests import FileDigest
 from fieldmark.data.layouts import read_dataset
 from fieldmark.engine.runtime import RuntimeConfig
 from fieldmark.errors import FieldmarkError, require, truncate_list
-from fieldmark.experiments.cells import Cell, Result, bare, resolve
+from fieldmark.experiments.cells import Cell, Result, bare
 from fieldmark.experiments.search import PARALLEL, Search, space_of
 from fieldmark.experiments.sources import Source, digest, write_table
 from fieldmark.experiments.store import Store, filed_as
-from fieldmark.models.names import canonical_name, is_file_name
+from fieldmark.models.names import is_file_name
 from fieldmark.options import field_names
 from fieldmark.progress import logger
-from fieldmark.training.photos import digest_of_file
 
 _COLUMNS = ("image_column", "label_column")
 _NO_BEARING = {"data", "report", "score_test", "tensorboard", *field_names(RuntimeConfig)} - {
@@ -32,14 +31,14 @@ _NO_BEARING = {"data", "report", "score_test", "tensorboard", *field_names(Runti
 class Job:
     cell: Cell
     given: Mapping[str, Any]  # with full paths, for a worker in another folder
-    resolved: Resolved  # but for the recipe of the weights
+    resolved: RunConfig
     source: Source
     search: Search | None
     identity: Callable[[], Mapping[str, Any]]  # reads the test photos, which `tune` must not
 
     @property
     def method(self) -> str:
-        return self.resolved.settings.method.rpartition(":")[2]
+        return self.resolved.method_name
 
     @property
     def chosen(self) -> dict[str, Any]:
@@ -86,7 +85,7 @@ class Planner:
         self._tables: dict[str, Source] = {}
         self._searches: dict[object, Search] = {}
         self._first_seeds: dict[object, int] = {}
-        self._digest_of_file = cache(digest_of_file)
+        self._digest_of_file = cache(lambda path: FileDigest(path).hex)
         self._test = cache(self._read_test)
         self._test_notes: dict[str, None] = {}
 
@@ -105,13 +104,13 @@ class Planner:
     def _job(self, cell: Cell) -> Job:
         cell = replace(cell, tests={name: Path(p).absolute() for name, p in cell.tests.items()})
         resolved = resolve(cell.settings)
-        settings = resolved.settings
-        if settings.devices > 1:
+        settings = resolved.data
+        if resolved.runtime.devices > 1:
             raise FieldmarkError(
                 "Each training of a study takes one device. Drop devices, and use several through "
                 "--ray."
             )
-        reading = (settings.data, settings.recipe, settings.image_column, settings.label_column)
+        reading = (settings.data, settings.image_column, settings.label_column)
         if reading not in self._sources:
             self._sources[reading] = Source(settings, self.store.path, self.needs_test)
         source = self._sources[reading]
@@ -138,13 +137,12 @@ class Planner:
         )
 
     def _portable(
-        self, given: Mapping[str, Any], resolved: Resolved, source: Source
+        self, given: Mapping[str, Any], resolved: RunConfig, source: Source
     ) -> dict[str, Any]:
-        settings = resolved.settings
-        portable = {**given, "data": settings.data, "backbone": canonical_name(settings.backbone)}
+        portable = {**given, "data": resolved.data.data, "backbone": resolved.model.backbone}
         if not isinstance(given.get("method"), type):
-            portable["method"] = settings.method
-        if resolved.method is Auto:
+            portable["method"] = resolved.general.method
+        if resolved.method is None:
             if not any(bare(key) == "use_validation" for key in given):
                 portable["use_validation"] = False  # or it would train on more photos than the rest
             if "backbone" not in given:
@@ -159,14 +157,13 @@ class Planner:
     def _identity(self, given: Mapping[str, Any], source: Source) -> dict[str, Any]:
         """Values count as they are read, and files by their content."""
         resolved = resolve(given)
-        settings = resolved.settings
-        read = {k.lower(): v for k, v in (asdict(settings) | asdict(resolved.options)).items()}
+        read = {k.lower(): v for k, v in (resolved.settings() | asdict(resolved.options)).items()}
         identity = {key: read[key] for key in map(bare, given) if key not in _NO_BEARING}
         identity["photos"] = source.training_digest
-        if is_file_name(settings.backbone):
-            identity["backbone"] = self._digest_of_file(Path(settings.backbone))
+        if is_file_name(resolved.model.backbone):
+            identity["backbone"] = self._digest_of_file(Path(resolved.model.backbone))
         code = getattr(inspect.getmodule(resolved.method), "__file__", None)
-        if settings.method not in BUILT_IN and code:
+        if resolved.general.method not in BUILT_IN and resolved.method and code:
             identity["method"] = [resolved.method.__qualname__, self._digest_of_file(Path(code))]
         return identity
 
@@ -174,7 +171,7 @@ class Planner:
         require("research", "Tuning", "optuna")
         seed = self._first_seeds.setdefault((cell.arm, cell.dataset, cell.amount), cell.seed)
         given = {**given, "seed": seed}
-        method = resolve(given).settings.method.rpartition(":")[2]
+        method = resolve(given).method_name
         space = space_of(given, cell.nonzero)
         identity = [self._identity(given, source), asdict(space), self.parallel]
         name = filed_as(f"{method} {cell.amount}", identity)
@@ -214,4 +211,5 @@ class Planner:
         dataset = read_dataset(path)
         splits = ("test", "val", "train")
         classes = ({s.label for s in dataset.samples if s.split == split} for split in splits)
-        return digest(dataset.root, dataset.samples), next(filter(None, classes), set())
+        digests = {s.path: FileDigest(dataset.root / s.path).hex for s in dataset.samples}
+        return digest(digests, dataset.samples), next(filter(None, classes), set())

@@ -5,7 +5,7 @@ from os import PathLike
 from typing import Any
 
 from fieldmark import progress
-from fieldmark.config.overrides import merge
+from fieldmark.config.overrides import merge_overrides
 from fieldmark.errors import FieldmarkError
 from fieldmark.experiments.reproduction.inputs import Inputs
 from fieldmark.experiments.reproduction.measures import is_shifted
@@ -41,7 +41,7 @@ def reproduce(
     plan = load_plan(table).narrowed([only] if isinstance(only, str) else only)
     if not plan.trainings:
         raise FieldmarkError(f"--only leaves nothing of {plan.name} that can be run. Widen it.")
-    overrides = merge(None, {key: value for key, value in settings.items() if value is not None})
+    overrides = merge_overrides(None, settings)
     trainings = Trainings(plan=plan, scale=scale, seeds=seeds, trials=trials, overrides=overrides)
     root, folder = user_path(data_root).absolute(), user_path(out).absolute()
     with progress.quiet_logging(quiet):

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from fieldmark import progress
-from fieldmark.errors import FieldmarkError
 from fieldmark.experiments.cells import Result
 from fieldmark.experiments.jobs import Job
 from fieldmark.experiments.search import Search, Trial
@@ -37,7 +36,7 @@ class Schedule:
         if not self.waiting:
             return
         try:
-            with workers(ray, self.waiting[0].resolved.settings.device) as pool:
+            with workers(ray, self.waiting[0].resolved.runtime.device) as pool:
                 while pool.advance(self._ready()):
                     pass
         except KeyboardInterrupt:
@@ -79,11 +78,7 @@ class Schedule:
     def _trials(self, job: Job, search: Search) -> Iterator[Task]:
         if search.error:
             return
-        try:
-            epochs = search.resolved.settings.epochs
-        except FieldmarkError as error:  # the backbone does not load, or does not suit the method
-            self._file_trial(job, search, Failed(str(error)))
-            return
+        epochs = search.resolved.optim.epochs
         while trial := search.ask():
             folder = self.store.path / "work" / f"{search.name}-{trial.number}"
             known = search.known_to(trial.number)

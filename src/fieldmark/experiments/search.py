@@ -8,17 +8,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
 from itertools import count
 from typing import TYPE_CHECKING, Any, Literal
 
-from fieldmark import progress
 from fieldmark.algorithms.probe import Probe
-from fieldmark.config.auto import Auto
-from fieldmark.config.overrides import Resolved
-from fieldmark.experiments.cells import bare, request, resolve
+from fieldmark.config.run_config import resolve
+from fieldmark.experiments.cells import bare
 from fieldmark.experiments.store import Store
-from fieldmark.training.backbone import choose_backbone
 
 if TYPE_CHECKING:
     import optuna
@@ -62,10 +58,12 @@ def space_of(given: Mapping[str, Any], nonzero: Sequence[str] = ()) -> Space:
     """The rates that take effect and the method's own space, less what the user has fixed."""
     resolved = resolve(given)
     method = resolved.method
+    if method is None or (method is Probe and resolved.options.names_a_head):
+        return Space((), {})
     fixed = {bare(key) for key in given} | method.overrides(resolved.options).keys()
-    if resolved.settings.blocks == 0 or not method.pretrained:
+    if resolved.model.blocks == 0 or not method.pretrained:
         fixed.add("lr")
-    if method is Auto or (method is Probe and resolved.options.probe_solver == "exact"):
+    if method is Probe and resolved.options.probe_solver == "exact":
         fixed |= {"lr", "head_lr"}
     elif method is Probe:
         fixed.add("probe_l2")
@@ -91,6 +89,7 @@ class Search:
     ) -> None:
         self.name = name
         self.given = given
+        self.resolved = resolve(given)
         self.parallel = parallel
         self.space = space_of(given, nonzero)
         # The defaults are one more point, unless the space holds them.
@@ -120,12 +119,6 @@ class Search:
         complete = [trial for trial in self.finished if trial.state == "complete"]
         return min(complete, key=lambda t: (-(t.score or 0), t.loss), default=None)
 
-    @cached_property
-    def resolved(self) -> Resolved:
-        """With the recipe of the weights, which have to be loaded for it."""
-        with progress.quiet_logging():
-            return choose_backbone(request(self.given))[1]
-
     def known_to(self, number: int) -> list[Trial]:
         return [trial for trial in self.finished if trial.number <= number - self.parallel]
 
@@ -150,7 +143,7 @@ class Search:
 
     def _default_point(self) -> dict[str, Any]:
         resolved = resolve(self.given)
-        defaults = asdict(resolved.settings) | asdict(resolved.options)
+        defaults = resolved.settings() | asdict(resolved.options)
         return dict.fromkeys(self.space.rates, 1.0) | {
             name: values.index(defaults[name])
             for name, values in self.space.choices.items()
@@ -158,7 +151,7 @@ class Search:
         }
 
     def _values(self, point: Mapping[str, Any]) -> dict[str, Any]:
-        recipe = asdict(self.resolved.settings)
+        recipe = self.resolved.settings()
         rates = {name: float(f"{recipe[name] * point[name]:.2g}") for name in self.space.rates}
         return rates | {name: values[point[name]] for name, values in self.space.choices.items()}
 

@@ -1,14 +1,15 @@
 """A study's photos: read and fingerprinted once, with a test split made where there is none."""
 
 import csv
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 
-from fieldmark.config.settings import Settings
+from fieldmark.config.settings import DataConfig
 from fieldmark.data.dataset import Dataset, Sample, Splits
+from fieldmark.data.digests import digest_of_splits
 from fieldmark.data.splits import make_splits
 from fieldmark.errors import FieldmarkError
 from fieldmark.progress import logger
@@ -19,16 +20,17 @@ TEST_SHARE = 0.2
 
 
 class Source:
-    def __init__(self, settings: Settings, out: Path, needs_test: bool) -> None:
-        whole = replace(settings, seed=0, shots=None, rate=None, score_test=needs_test)
-        self.root, splits = photos.read_splits(whole, out)
+    def __init__(self, settings: DataConfig, out: Path, needs_test: bool) -> None:
+        whole = replace(settings, shots=None, rate=None, score_test=needs_test)
+        found, splits = photos.read_splits(whole, 0, out)
+        self.root, self.digests = found.root, found.digests
         self.samples = sorted((*splits.train, *splits.val, *splits.test), key=attrgetter("path"))
         self.note: str | None = None  # says how its test split was made, if we made it
         if needs_test and not splits.test:
             self._set_test_aside(settings.data)
         self._splits: dict[object, Splits] = {}
 
-    def splits(self, settings: Settings) -> Splits:
+    def splits(self, settings: DataConfig) -> Splits:
         """As a run's, but for the seed: their sizes are what matters here."""
         key = settings.shots, settings.rate, settings.val_fraction
         if key not in self._splits:
@@ -49,11 +51,11 @@ class Source:
     def training_digest(self) -> str:
         # The table that we write holds full paths, and a photo's path decides its split.
         place = str(self.root) if self.note else ""
-        return place + digest(self.root, (s for s in self.samples if s.split != "test"))
+        return place + digest(self.digests, (s for s in self.samples if s.split != "test"))
 
     @cached_property
     def test_digest(self) -> str:
-        return digest(self.root, (s for s in self.samples if s.split == "test"))
+        return digest(self.digests, (s for s in self.samples if s.split == "test"))
 
     def _set_test_aside(self, data: str) -> None:
         held = {sample for sample in self.samples if sample.split == "val"}
@@ -71,8 +73,8 @@ class Source:
         logger.warning(f"Note: {self.note}")
 
 
-def digest(root: Path, samples: Iterable[Sample]) -> str:
-    return photos.digest_of_photos(root, Splits((), tuple(samples), (), ()))
+def digest(digests: Mapping[str, str], samples: Iterable[Sample]) -> str:
+    return digest_of_splits([samples, (), ()], digests)
 
 
 def write_table(path: Path, root: Path, samples: Iterable[Sample]) -> None:

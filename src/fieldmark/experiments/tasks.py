@@ -10,7 +10,7 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from fieldmark.errors import FieldmarkError
+from fieldmark.errors import DivergenceError, FieldmarkError
 from fieldmark.experiments.search import Trial, pruner
 from fieldmark.inference.model import load
 from fieldmark.inference.scoring import evaluate
@@ -49,7 +49,7 @@ def run_trial(
     def on_epoch(row: dict[str, Any]) -> None:
         nonlocal trial
         trial = replace(trial, metric="balanced" if "val_balanced" in row else "top1")
-        if row["epoch"] and not row["stage"].startswith("pre-"):
+        if row["epoch"] and not row["prelude"]:
             curve.append(row[f"val_{trial.metric}"])
             if should_stop(row["epoch"], curve[-1]):
                 raise _Pruned
@@ -65,9 +65,7 @@ def run_trial(
         trial = replace(trial, state="complete", score=score, loss=loss)
     except _Pruned:
         trial = replace(trial, state="pruned", score=max(curve))
-    except FieldmarkError as error:
-        if not _has_diverged(error):
-            raise
+    except DivergenceError:
         trial = replace(trial, state="diverged")
     finally:
         shutil.rmtree(folder, ignore_errors=True)
@@ -78,9 +76,7 @@ def run_cell(given: Mapping[str, Any], tests: Mapping[str, Path], folder: Path) 
     """The measured fields of a Result. After a kill it goes on from its last epoch."""
     try:
         run = train(out=folder, quiet=True, **{"report": False, **given, "score_test": True})
-    except FieldmarkError as error:
-        if not _has_diverged(error):
-            raise
+    except DivergenceError as error:
         shutil.rmtree(folder, ignore_errors=True)
         return {"error": str(error).partition(". ")[0] + ".", "diverged": True}
     metrics, outputs = run.metrics, load_file(folder / OUTPUTS)
@@ -105,7 +101,3 @@ def _history(run: Run) -> list[dict[str, Any]]:
 
 def _read(run: Run, name: str) -> dict[str, Any]:
     return RunFolder(run.folder, {}, overwrite=False).read(name)
-
-
-def _has_diverged(error: FieldmarkError) -> bool:
-    return str(error).startswith("Training diverged")

@@ -6,10 +6,10 @@ from typing import Any
 
 from fieldmark import progress
 from fieldmark.algorithms.base import Method
-from fieldmark.algorithms.registry import find_method
-from fieldmark.config.overrides import merge
+from fieldmark.config.overrides import merge_overrides
+from fieldmark.config.run_config import resolve
 from fieldmark.errors import FieldmarkError
-from fieldmark.experiments.cells import MAX_TRIALS, Arm, Benchmark, grid, request, resolve
+from fieldmark.experiments.cells import MAX_TRIALS, Arm, Benchmark, grid
 from fieldmark.experiments.estimating import estimate
 from fieldmark.experiments.jobs import Planner
 from fieldmark.experiments.schedule import Schedule
@@ -17,10 +17,8 @@ from fieldmark.experiments.search import PARALLEL
 from fieldmark.experiments.store import Store
 from fieldmark.progress import logger
 from fieldmark.reporting.study import write_tuning
-from fieldmark.runs.config_file import config_text
 from fieldmark.runs.files import user_path
 from fieldmark.runs.folder import CONFIG
-from fieldmark.training.backbone import choose_backbone
 
 
 def tune(
@@ -45,10 +43,11 @@ def tune(
         raise FieldmarkError(f"--trials must be from 1 to {MAX_TRIALS:,}, not {trials}.")
     if parallel < 1:
         raise FieldmarkError(f"--parallel must be 1 or more, not {parallel}.")
-    path, name = user_path(data), find_method(method)[0].rpartition(":")[2]
+    path = user_path(data)
     file = None if config is None else user_path(config)
     flags = {key: value for key, value in settings.items() if value is not None}
-    seed = resolve(merge(file, {**flags, "data": path, "method": method})).settings.seed
+    resolved = resolve(merge_overrides(file, {**flags, "data": path, "method": method}))
+    name, seed = resolved.method_name, resolved.general.seed
     (cell,) = grid(
         [Arm(name, {"method": method})],
         [Benchmark(path.resolve().name, path)],
@@ -68,7 +67,7 @@ def tune(
             )
         if dry_run:
             return estimate([job], store, only_tune=True)
-        defaults = asdict(search.resolved.settings) | asdict(search.resolved.options)
+        defaults = search.resolved.settings() | asdict(search.resolved.options)
         if search.budget < trials:
             logger.warning(f"Note: {search.budget} trials cover all of {name}'s space.")
         with store.claimed():
@@ -82,9 +81,7 @@ def tune(
                     "Training diverged in every trial. Fix lower rates with --set lr=... and "
                     "--set head_lr=..., or add trials."
                 )
-            with progress.quiet_logging():
-                best = choose_backbone(request({**job.given, **search.best.values}))[1]
-            store.write_text(CONFIG, config_text(asdict(best.settings), asdict(best.options)))
+            store.write_text(CONFIG, job.resolved.updated(**search.best.values).to_toml())
             tuning = {
                 "dataset": cell.dataset,
                 "method": name,
@@ -92,7 +89,7 @@ def tune(
                 "best_trial": search.best.number,
                 "metric": search.best.metric,
                 "score": search.best.score,
-                "val_photos": len(job.source.splits(job.resolved.settings).val),
+                "val_photos": len(job.source.splits(job.resolved.data).val),
                 "searched": search.space.names,
                 "defaults": {key: defaults[key] for key in search.space.names},
                 "trials": [

@@ -5,10 +5,11 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from typing import Any
 
-from fieldmark.config.overrides import Resolved
-from fieldmark.config.settings import Settings
+from fieldmark.config.overrides import SETTINGS
+from fieldmark.config.run_config import RunConfig, resolve
+from fieldmark.engine.optimiser import OptimConfig
 from fieldmark.errors import FieldmarkError, suggest
-from fieldmark.experiments.cells import MAX_CELLS, MAX_TRIALS, Cell, amount_name, resolve
+from fieldmark.experiments.cells import MAX_CELLS, MAX_TRIALS, Cell, amount_name
 from fieldmark.experiments.reproduction.inputs import Inputs
 from fieldmark.experiments.reproduction.measures import SHIFTED
 from fieldmark.experiments.reproduction.plan import Plan, Training
@@ -54,7 +55,7 @@ class Trainings:
         """Seed by seed, so that a study stopped early is a smaller study."""
         tests = {name: path for name, path in inputs.paths.items() if name == SHIFTED}
         given = {each: self._settings(each, inputs) for each in self.plan.trainings}
-        resolved = {each: resolve(settings).settings for each, settings in given.items()}
+        resolved = {each: resolve(settings).data for each, settings in given.items()}
         return {
             (training, seed): Cell(
                 arm=training.arm,
@@ -112,7 +113,7 @@ class Trainings:
         mine = {_bare(k): v for k, v in self.overrides.items() if k in _accepted(method)}
         for key in mine.keys() & _REPLACES.keys():
             given.pop(_REPLACES[key], None)
-        full = resolve(given | mine).settings
+        full = resolve(given | mine).optim
         if self.scale < 1:
             given |= _shortened(full, self.scale) | _mended(method)
         if self.trials:
@@ -120,7 +121,7 @@ class Trainings:
         return given | mine
 
 
-def _shortened(full: Settings, scale: float) -> dict[str, int]:
+def _shortened(full: OptimConfig, scale: float) -> dict[str, int]:
     epochs = max(1, round(full.epochs * scale))
     if full.steps_per_epoch is None:
         return {"epochs": epochs}
@@ -140,16 +141,16 @@ def _own(training: Training, key: str) -> object:
 
 
 @cache
-def _usual(method: str, recipe: str | None = None) -> Resolved:
+def _usual(method: str, recipe: str | None = None) -> RunConfig:
     return resolve({"data": ".", "method": method, "recipe": recipe})
 
 
 @cache
 def _accepted(method: str) -> frozenset[str]:
     """Run settings, and the method's options with or without its name before them."""
-    options = field_names(_usual(method).method.Options)
+    options = field_names(type(_usual(method).options))
     prefixed = (f"{method.replace('-', '_')}.{option}" for option in options)
-    return frozenset((*field_names(Settings), *options, *prefixed))
+    return frozenset((*SETTINGS, *options, *prefixed))
 
 
 def _bare(key: str) -> str:
