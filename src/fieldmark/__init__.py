@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from fieldmark.parts.patch_matcher import PatchMatcher
     from fieldmark.parts.prototypes import PrototypeBank, protoreg_loss
     from fieldmark.progress import Callback
-    from fieldmark.reporting.explaining import explain
+    from fieldmark.reporting.explanation import explain
     from fieldmark.reporting.full_report import report
     from fieldmark.runs.run import Run
     from fieldmark.training.api import train
@@ -77,7 +77,7 @@ _HOMES = {
     "experiments.tuning": ("tune",),
     "inference.adding": ("add",),
     "inference.exporting": ("export",),
-    "reporting.explaining": ("explain",),
+    "reporting.explanation": ("explain",),
     "reporting.full_report": ("report",),
     "errors": ("FieldmarkError",),
     "inference.model": ("Model", "load", "predict"),

@@ -35,7 +35,7 @@ NAMES = {"blue": "<img src=x onerror=alert(1)>", "green": "${x_1} {{y}}", "red":
 def served(trained, tmp_path_factory):
     """A server whose environment asks for all that it must not do. No name can be looked up."""
     plain = fieldmark.load(trained)
-    model = fieldmark.Model(replace(plain.bundle, classes=tuple(NAMES.values())), plain._device)
+    model = fieldmark.Model(replace(plain.bundle, classes=tuple(NAMES.values())), plain.device)
     uploads, private = tmp_path_factory.mktemp("uploads"), tmp_path_factory.mktemp("private")
     (private / "secret.txt").write_text("a secret")
     outbound, look_up = [], socket.getaddrinfo
@@ -95,6 +95,15 @@ def test_sixteen_clients_at_once_each_get_their_own_answer(served, photos):
                 {"photo", "evidence"} if number % 2 else set()
             )
     assert list(served.uploads.iterdir()) == []
+
+
+def test_an_upload_leaves_nothing_in_the_feature_store(served, photos, cache_folder):
+    photo = photos / "test/red/0.png"
+    for query in ("", "?evidence=true"):
+        assert ask(served, photo.read_bytes(), f"/predict{query}")[0] == 200
+    assert list(cache_folder.iterdir()) == []
+    served.model.predict(photo)  # whereas the features of a file are stored there
+    assert list(cache_folder.iterdir())
 
 
 @pytest.mark.filterwarnings("ignore:Image size")

@@ -14,9 +14,9 @@ from fieldmark.analysis import evidence
 from fieldmark.data.views import Preprocessing
 from fieldmark.evaluation.calibration import Calibration
 from fieldmark.inference.model_file import ModelBundle
+from fieldmark.interpret.cam import methods_for, model_view
 from fieldmark.models.loading import load_backbone
 from fieldmark.parts.front_door import FrontDoor
-from fieldmark.reporting.evidence import methods_for, model_view
 from tests.support import seeded
 
 CLASSES = ("red", "green", "blue")

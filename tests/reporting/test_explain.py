@@ -12,8 +12,8 @@ import fieldmark
 from fieldmark import FieldmarkError
 from fieldmark.algorithms.concept_tuning_rare import RareOptions
 from fieldmark.cli.main import app
-from fieldmark.reporting import concepts
-from fieldmark.reporting.evidence import model_view
+from fieldmark.interpret import concept_patches
+from fieldmark.interpret.cam import model_view
 
 NAMES = ("<script>alert(1)</script>", "$x_1$", "Grünfink 鳥")
 
@@ -97,10 +97,10 @@ def test_concept_tuning_shows_matched_patches_and_attention(concept_run, photos,
 
 def test_shuffled_patches_are_matched_back():
     own, other = (
-        concepts.Patches(photo=None, boxes=[], codes=torch.eye(3)[order])
+        concept_patches.Patches(photo=None, boxes=[], codes=torch.eye(3)[order])
         for order in ([0, 1, 2], [2, 0, 1])
     )
-    matches = concepts.match_patches(own, other, RareOptions())
+    matches = concept_patches.match_patches(own, other, RareOptions())
     assert {(match.own, match.other) for match in matches} == {(0, 1), (1, 2), (2, 0)}
     np.testing.assert_allclose([match.weight for match in matches], 1 / 3, atol=1e-4)
 

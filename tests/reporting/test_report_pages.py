@@ -2,6 +2,8 @@ import html
 import json
 import re
 import shutil
+import subprocess
+import sys
 from collections import Counter
 from dataclasses import replace
 from xml.etree import ElementTree
@@ -17,13 +19,15 @@ from sklearn.metrics import confusion_matrix, top_k_accuracy_score
 from typer.testing import CliRunner
 
 import fieldmark
+from fieldmark.analysis import errors
+from fieldmark.analysis.paired import is_beyond_chance
 from fieldmark.cli.main import app
+from fieldmark.data.views import Preprocessing
 from fieldmark.evaluation.metrics import score
 from fieldmark.inference.model_file import read_model, write_model
-from fieldmark.reporting import curves, figures, findings, run_page
+from fieldmark.reporting import plot_style, run_page, training_curves
 from fieldmark.reporting.run_page import write_run_page
 from fieldmark.reporting.scored_run import ScoredRun
-from fieldmark.reporting.side_by_side import is_beyond_chance
 from fieldmark.runs.plan import Plan
 from fieldmark.training.auto import climb, steps
 from tests.photo_sets import COLOURS, write_photo
@@ -181,11 +185,38 @@ def test_features_that_were_not_saved_are_computed_unless_models_are_ruled_out(
     assert computed == saved
 
 
-def test_the_run_page_needs_no_matplotlib(runs, tmp_path, monkeypatch):
-    monkeypatch.setattr(run_page, "find_spec", lambda name: None)
-    page = write_run_page(shutil.copytree(runs[0], tmp_path / "run"))
-    assert "<svg" not in page.read_text(encoding="utf-8")
-    assert "Most confident mistakes" in text_of(page)
+def test_the_run_page_needs_no_pandas_scipy_or_scikit_learn(runs, tmp_path):
+    run = shutil.copytree(runs[0], tmp_path / "run", ignore=shutil.ignore_patterns("*.html"))
+    script = (
+        "import pathlib, sys; sys.modules.update(pandas=None, scipy=None, sklearn=None);"
+        "from fieldmark.reporting.run_page import write_run_page;"
+        "write_run_page(pathlib.Path(sys.argv[1]))"
+    )
+    subprocess.run([sys.executable, "-c", script, run], check=True)
+    assert "ECE" in text_of(run / "report.html")
+
+
+@pytest.mark.parametrize("command", ["report", "explain"])
+def test_the_second_time_only_gradient_maps_run_a_backbone(runs, tmp_path, monkeypatch, command):
+    normalise, encoded, page = Preprocessing.normalise, [], tmp_path / "page.html"
+
+    def counting(self, pixels):  # every photo passes here on its way into a model
+        if not torch.is_grad_enabled():
+            encoded.append(len(pixels))
+        return normalise(self, pixels)
+
+    def write():
+        encoded.clear()
+        if command == "report":
+            fieldmark.report(runs[1], page)
+        else:
+            fieldmark.explain(runs[1], fieldmark.Run(runs[1]).outputs().photo(0), out=page)
+        return sum(encoded), text_of(page)
+
+    monkeypatch.setattr(Preprocessing, "normalise", counting)
+    count, text = write()
+    assert count > 10
+    assert write() == (0, text)
 
 
 def test_findings_agree_with_scikit_learn(tmp_path):
@@ -194,17 +225,17 @@ def test_findings_agree_with_scikit_learn(tmp_path):
     logits = torch.randn(300, 8, generator=generator) + torch.eye(8)[labels]
     run = ScoredRun(fieldmark.Run(made_up(tmp_path / "run", logits, labels)))
     matrix = confusion_matrix(labels, logits.argmax(1))
-    scores = findings.score_classes(run)
+    scores = run.predictions.class_scores()
     assert [each.top1 for each in scores] == sorted(matrix.diagonal() / matrix.sum(1))
     for each in scores:
         rows = labels == int(each.name[1])
         expected = top_k_accuracy_score(labels[rows], logits[rows], k=5, labels=range(8))
         assert each.top5 == pytest.approx(expected)
 
-    mistakes = findings.find_mistakes(run)
+    mistakes = run.predictions.mistakes()
     wrong = logits.softmax(1).amax(1)[logits.argmax(1) != labels].sort(descending=True).values
     assert [each.confidence for each in mistakes] == pytest.approx(wrong.tolist())
-    pairs = findings.find_confusions(mistakes)
+    pairs = errors.find_confusions(mistakes)
     both_ways = np.triu(matrix + matrix.T, 1)
     assert [len(p.forth + p.back) for p in pairs] == sorted(both_ways[both_ways > 0])[::-1]
     assert all(len(p.forth) == matrix[int(p.first[1]), int(p.second[1])] for p in pairs)
@@ -214,7 +245,7 @@ def test_findings_agree_with_scikit_learn(tmp_path):
 def test_the_interval_is_wilsons(right, wrong):
     count = max(1, right + wrong)
     expected = stats.binomtest(right, count).proportion_ci(method="wilson")
-    assert findings.wilson_interval(right, count) == pytest.approx(tuple(expected), abs=1e-9)
+    assert errors.wilson_interval(right, count) == pytest.approx(tuple(expected), abs=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -257,11 +288,11 @@ def test_runs_on_different_photos_are_not_ranked(tmp_path):
 
 
 def test_a_page_holds_a_bounded_number_of_photos_and_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(run_page, "CLASSES", 50)
+    monkeypatch.setattr(run_page, "MAX_CLASSES", 50)
     logits = torch.randn(600, 200, generator=torch.Generator().manual_seed(0))
     page = write_run_page(made_up(tmp_path / "run", logits, torch.arange(600) % 200))
     tags = Counter(re.findall(r"<(figure|tr)\b", page.read_text(encoding="utf-8")))
-    assert tags["figure"] == 3 * run_page.PAIRS + run_page.MISTAKES + 1
+    assert tags["figure"] == 3 * run_page.MAX_PAIRS + run_page.MAX_MISTAKES + 1
     assert tags["tr"] < 70
     assert "38 more classes, of 188" in text_of(page)
 
@@ -272,8 +303,10 @@ def test_stages_follow_one_another_and_are_not_joined():
         {"stage": "tune", "epoch": 1, "loss": {"ce": 2}, "val_top1": 0.6},
         {"stage": "final", "epoch": 1, "loss": {"ce": 1}},
     ]
-    np.testing.assert_equal(curves.line(history, "val_top1"), [(0, 0.5), (1, np.nan), (1, 0.6)])
-    assert curves.line(history, curves.nested("loss", "ce"))[-1] == (2, 1)
+    np.testing.assert_equal(
+        training_curves.line(history, "val_top1"), [(0, 0.5), (1, np.nan), (1, 0.6)]
+    )
+    assert training_curves.line(history, training_curves.nested("loss", "ce"))[-1] == (2, 1)
 
 
 def test_a_tuning_that_auto_dropped_is_not_shown_as_the_models(photos, tiny, tmp_path, monkeypatch):
@@ -325,7 +358,7 @@ def test_the_winner_of_a_first_release_plan_is_inferred_where_it_can_be(
     run = auto_run(tmp_path / "run", runs[1], plan, method, kept_epoch)
     assert run.plan.selected == selected
     assert [row["stage"] for row in ScoredRun(run).kept_history] == kept
-    assert said in curves.provenance(ScoredRun(run))
+    assert said in training_curves.provenance(ScoredRun(run))
 
 
 def test_a_recorded_winner_is_believed_though_two_stages_share_a_method(runs, tmp_path):
@@ -360,6 +393,6 @@ def test_refusals_name_the_cause(runs, tmp_path):
     ]:
         with pytest.raises(fieldmark.FieldmarkError, match=message):
             fieldmark.report(*arguments, **options)
-    with figures.drawing() as figure, pytest.raises(fieldmark.FieldmarkError, match=r"\.pdf or"):
-        figures.save(figure, tmp_path / "a.png")
+    with plot_style.drawing() as figure, pytest.raises(fieldmark.FieldmarkError, match=r"\.pdf or"):
+        plot_style.save(figure, tmp_path / "a.png")
     assert not list(tmp_path.iterdir())

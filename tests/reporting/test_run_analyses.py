@@ -1,3 +1,4 @@
+import inspect
 import json
 import re
 import shutil
@@ -13,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import fieldmark
 from fieldmark import FieldmarkError, analysis
 from fieldmark.inference.model_file import read_model, write_model
-from fieldmark.reporting.evidence import model_view
+from fieldmark.interpret.cam import model_view
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +100,23 @@ def test_cka_shows_which_blocks_were_tuned(top_tuned, trained):
     torch.testing.assert_close(between, analysis.layer_cka(trained, top_tuned).T)
 
 
+def test_layer_cka_is_that_of_each_block_alone_though_their_widths_differ(trained):
+    model, paths = fieldmark.load(trained), trained.outputs().photos
+    layers = []
+    for block in (block for stage in model.bundle.net.backbone.stages() for block in stage):
+        block.register_forward_hook(lambda _, __, output: layers.append(output.mean((2, 3))))
+    model.bundle.net(torch.cat([model_view(model, path)[1] for path in paths]))
+    assert len({layer.shape[1] for layer in layers}) > 1
+    expected = [[analysis.cka(x, y) for y in layers] for x in layers]
+    np.testing.assert_allclose(analysis.layer_cka(trained, trained), expected, atol=1e-4)
+
+
+def test_the_package_has_its_public_functions_each_with_an_example():
+    for name in analysis.__all__:
+        assert inspect.isfunction(getattr(analysis, name)), name
+        assert f"analysis.{name}(" in getattr(analysis, name).__doc__, name
+
+
 def test_a_probe_keeps_the_pretrained_features(trained):
     outputs = analysis.read_outputs(trained)
     features = analysis.pretrained_features(outputs)
@@ -136,5 +154,5 @@ def test_the_documented_example_runs(trained, top_tuned, photos, tmp_path, monke
     names = {}
     for code in re.findall(r"(?s)```python\n(.*?)```", page.read_text()):
         exec(code, names)
-    assert 0 <= names["harm"] <= 1
+    assert 0 <= names["lost"] <= 1
     assert Image.open("evidence.png").width == 400

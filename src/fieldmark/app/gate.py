@@ -14,7 +14,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from fieldmark.app.route import refusal
+from fieldmark.app.route import error_response
 
 _PAGE_FILES = re.compile(
     r"/(config|theme\.css|manifest\.json|favicon\.ico|gradio_api/info"
@@ -30,6 +30,8 @@ _HEADERS = {
 
 
 class Gate:
+    """ASGI middleware that checks Host and Origin, and lets only the listed routes through."""
+
     def __init__(self, app: ASGIApp, *, local_only: bool) -> None:
         self.app = app
         self.local_only = local_only
@@ -61,24 +63,28 @@ class Gate:
 
         if scope["path"] != "/predict":
             scope = {**scope, "query_string": b""}  # a query can name a file of Gradio's
-        await (self._refusal(scope, headers) or self.app)(
-            scope, receive_and_note, send_with_headers
-        )
+        await (self._reject(scope, headers) or self.app)(scope, receive_and_note, send_with_headers)
 
-    def _refusal(self, scope: Scope, headers: Headers) -> Response | None:
+    def _reject(self, scope: Scope, headers: Headers) -> Response | None:
         host, origin = headers.get("host", ""), headers.get("origin")
         # A web site can point its own name at 127.0.0.1, or have a visitor's browser post here.
         if self.local_only and not _is_local(host):
-            return refusal(403, "This server answers only as localhost or a loopback address.")
+            return error_response(
+                403, "This server answers only as localhost or a loopback address."
+            )
         if origin is not None and origin.partition("://")[2] != host:
-            return refusal(403, "Pages of other sites may not use this server.")
+            return error_response(403, "Pages of other sites may not use this server.")
         if scope["path"] == "/predict":
             is_open = scope["method"] == "POST"
         else:
             is_open = scope["method"] in ("GET", "HEAD") and bool(
                 _PAGE_FILES.fullmatch(scope["path"])
             )
-        return None if is_open else refusal(404, "There is only the page at / and POST /predict.")
+        return (
+            None
+            if is_open
+            else error_response(404, "There is only the page at / and POST /predict.")
+        )
 
 
 def _is_local(host: str) -> bool:

@@ -12,66 +12,71 @@ from starlette.responses import Response
 
 from fieldmark.data.photos import UnreadablePhoto, decode
 from fieldmark.inference.model import Model
-from fieldmark.reporting.evidence import evidence, methods_for
-from fieldmark.reporting.pages import image_uri
+from fieldmark.interpret.cam import evidence, methods_for
+from fieldmark.interpret.pictures import image_uri
 
 MAX_WAITING = 64  # photos on their way in, or in line for the model
 UPLOAD_SECONDS = 60
 
 
-class _Refused(Exception):
+class _RequestError(Exception):
     """A status and a message."""
 
 
 class Predictor:
+    """The handler of POST /predict."""
+
     def __init__(self, model: Model, max_upload_mb: float) -> None:
         self.model = model
         self.max_upload_mb = max_upload_mb
         self.waiting = 0
-        # One photo is in memory at a time, and the evidence map's hooks meet no other pass.
+        # One thread: it bounds memory, and a CAM's hooks must not see another request's pass.
         self.worker = ThreadPoolExecutor(1)
 
     async def answer(self, request: Request) -> Response:
         self.waiting += 1
         try:
             if self.waiting > MAX_WAITING:
-                raise _Refused(503, "Too many photos are waiting. Send this one again shortly.")
+                raise _RequestError(
+                    503, "Too many photos are waiting. Send this one again shortly."
+                )
             top, with_evidence = _options(request)
             with TemporaryDirectory(prefix="fieldmark-upload-") as folder:
                 photo = Path(folder, "photo")
                 await self._receive(request, photo)
                 job = self.worker.submit(self._label, photo, top, with_evidence)
                 return _json(200, await asyncio.wrap_future(job))
-        except _Refused as refused:
-            return refusal(*refused.args)
+        except _RequestError as error:
+            return error_response(*error.args)
         except UnreadablePhoto as error:
-            return refusal(400, f"Cannot read the photo: {error.reason}.")
+            return error_response(400, f"Cannot read the photo: {error.reason}.")
         except OSError as error:
-            return refusal(507, f"The server cannot store the photo: {error.strerror}.")
+            return error_response(507, f"The server cannot store the photo: {error.strerror}.")
         finally:
             self.waiting -= 1
 
     async def _receive(self, request: Request, photo: Path) -> None:
-        most, size = self.max_upload_mb * 1e6, 0
-        too_large = _Refused(
+        limit, size = self.max_upload_mb * 1e6, 0
+        too_large = _RequestError(
             413, f"The photo is larger than {self.max_upload_mb:g} MB. Scale it down."
         )
-        if int(request.headers.get("content-length", 0)) > most:
+        if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
         try:
             async with asyncio.timeout(UPLOAD_SECONDS):
                 with photo.open("wb") as file:
                     async for chunk in request.stream():
                         size += len(chunk)
-                        if size > most:
+                        if size > limit:
                             raise too_large
                         file.write(chunk)
         except (TimeoutError, ClientDisconnect):
-            raise _Refused(
+            raise _RequestError(
                 408, f"The photo did not arrive within {UPLOAD_SECONDS} seconds. Send it again."
             ) from None
 
     def _label(self, path: Path, top: int, with_evidence: bool) -> dict[str, Any]:
+        # Decoded here, since the feature store keeps the features of files but not of images.
         photo = decode(path, self.model.bundle.preprocessing.decode_side)
         (prediction,) = self.model.predict(photo, top=top)
         answer = prediction.to_dict()
@@ -81,7 +86,7 @@ class Predictor:
         return answer
 
 
-def refusal(status: int, message: str) -> Response:
+def error_response(status: int, message: str) -> Response:
     return _json(status, {"error": message})
 
 
@@ -92,10 +97,14 @@ def _json(status: int, content: dict[str, Any]) -> Response:
 
 def _options(request: Request) -> tuple[int, bool]:
     if request.headers.get("content-type", "").startswith(("multipart/", "application/json")):
-        raise _Refused(415, "Send the photo's bytes as the body: curl --data-binary @photo.jpg")
+        raise _RequestError(
+            415, "Send the photo's bytes as the body: curl --data-binary @photo.jpg"
+        )
     given = {"top": "5", "evidence": "false", **request.query_params}
     top, wanted = given.pop("top"), given.pop("evidence").lower()
     is_count = top.isdecimal() and len(top) < 10 and int(top) > 0
     if given or not is_count or wanted not in ("true", "false"):
-        raise _Refused(400, "The options are top=N, with N from 1, and evidence=true or false.")
+        raise _RequestError(
+            400, "The options are top=N, with N from 1, and evidence=true or false."
+        )
     return int(top), wanted == "true"

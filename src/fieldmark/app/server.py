@@ -23,7 +23,18 @@ def serve(
     max_upload_mb: float = 25,
     device: str = "auto",
 ) -> None:
-    """Run a page to drop photos on, and POST /predict for programs, until interrupted."""
+    """Serve a page to drop photos on, and POST /predict for programs, until interrupted.
+
+    Args:
+        model: A loaded model, a run folder or its model.safetensors.
+        host: The address to listen on; "0.0.0.0" lets in other machines.
+        port: The port; 0 takes any free one.
+        max_upload_mb: The largest photo accepted. Nothing of an upload is kept.
+        device: Where a model that is not loaded yet runs.
+
+    Example:
+        >>> fieldmark.serve("runs/moths", port=8000)
+    """
     require("serve", "serve", "gradio")
     if not 0 < max_upload_mb < math.inf:
         raise FieldmarkError(f"--max-upload-mb must be a number above 0, not {max_upload_mb}.")

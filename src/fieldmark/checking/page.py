@@ -6,7 +6,7 @@ from typing import Any
 
 from fieldmark.checking.findings import KINDS, Finding
 from fieldmark.data.dataset import Dataset
-from fieldmark.reporting.pages import thumbnails, write_page
+from fieldmark.reporting.html import thumbnails, write_page
 
 MAX_FINDINGS = 60  # of a kind
 MAX_PHOTOS = 4  # of a finding

@@ -32,10 +32,3 @@ def sample_rows(count: int, most: int | None, seed: int = 0) -> Tensor:
     """All of `count` row numbers, or a seeded choice of `most` of them, in rising order."""
     order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
     return order[:most].sort().values
-
-
-def class_means(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The classes that occur (K,), in rising order, and their mean features (K, D)."""
-    classes, slots, counts = labels.unique(return_inverse=True, return_counts=True)
-    sums = features.new_zeros(len(classes), features.shape[1]).index_add_(0, slots, features)
-    return classes, sums / counts[:, None]

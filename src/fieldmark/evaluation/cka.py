@@ -11,7 +11,15 @@ from fieldmark.evaluation.arrays import Array, tensor
 
 
 def cka(x: Array, y: Array) -> float:
-    """From 0 to 1, for features (N, D) and (N, E) of the same photos. A constant layer gives 0."""
+    """Return the linear CKA of two layers, from 0 to 1. A constant layer gives 0.
+
+    Args:
+        x: Features (N, D).
+        y: Features (N, E) of the same photos.
+
+    Example:
+        >>> analysis.cka(analysis.run_features(outputs), analysis.pretrained_features(outputs))
+    """
     return cka_matrix([x], [y]).item()
 
 

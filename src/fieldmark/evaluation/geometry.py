@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from fieldmark.evaluation.arrays import Array, class_means, labelled_rows
+from fieldmark.evaluation.arrays import Array, labelled_rows
+from fieldmark.evaluation.ood import class_means
 
 TITLES = {
     "train_val_distance": "Distance from training to validation prototypes",
@@ -18,13 +19,24 @@ _CLASSES_AT_ONCE = 1024
 def prototype_geometry(
     train_features: Array, train_labels: Array, val_features: Array, val_labels: Array
 ) -> dict[str, float]:
-    """Four means over the classes, named in `TITLES`. One that is undefined is left out.
+    """Return four measures of the prototypes (class means), each averaged over the classes.
 
-    A prototype is the mean of a class's features.
+    Args:
+        train_features: (N, D).
+        train_labels: (N,), class numbers.
+        val_features: (M, D), where M may be 0.
+        val_labels: (M,).
+
+    Returns:
+        train_val_distance, prototype_norm, principal_alignment and spread_ratio, where defined.
+
+    Example:
+        >>> analysis.prototype_geometry(x, y, val_x, val_y)["spread_ratio"]
     """
     features, labels = labelled_rows(train_features, train_labels)
-    classes, means = class_means(features, labels)
-    groups = labels.argsort(stable=True).split(labels.bincount()[classes].tolist())
+    classes, indices, counts = labels.unique(return_inverse=True, return_counts=True)
+    means = class_means(features, indices, len(classes))
+    groups = labels.argsort(stable=True).split(counts.tolist())
     spreads, alignments = [], []
     for mean, rows in zip(means, groups, strict=True):
         own = features[rows].double()
@@ -39,7 +51,9 @@ def prototype_geometry(
         "spread_ratio": torch.tensor(spreads) / _mean_distances(means.double()),
     }
     if len(val_labels):
-        val_classes, val_means = class_means(*labelled_rows(val_features, val_labels))
+        val_features, val_labels = labelled_rows(val_features, val_labels)
+        val_classes, indices = val_labels.unique(return_inverse=True)
+        val_means = class_means(val_features, indices, len(val_classes))
         shifts = (
             means[torch.isin(classes, val_classes)] - val_means[torch.isin(val_classes, classes)]
         )

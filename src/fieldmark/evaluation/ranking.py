@@ -10,9 +10,15 @@ _ROWS_AT_ONCE = 4096
 
 
 def hits(logits: Array, labels: Array, k: int = 1) -> Tensor:
-    """(N,): whether each label is among the first `k`. A label of C or more never is.
+    """Return (N,) booleans: whether each label is among the `k` highest logits.
 
-    Of tied classes the earlier comes first, as in prediction.
+    Args:
+        logits: (N, C). Of tied classes the earlier comes first, as in prediction.
+        labels: (N,), class numbers. One of C or more is never a hit.
+        k: 1 for top-1, 5 for top-5.
+
+    Example:
+        >>> analysis.hits(outputs.logits, outputs.labels, k=5).float().mean()
     """
     logits, labels = labelled_rows(logits, labels)
     if k < 1:
@@ -27,7 +33,16 @@ def hits(logits: Array, labels: Array, k: int = 1) -> Tensor:
 
 
 def per_class_accuracy(logits: Array, labels: Array, k: int = 1) -> Tensor:
-    """(C,): the share of each class's photos that are top-`k` hits; NaN where it has none."""
+    """Return each class's top-`k` accuracy (C,), which is NaN for a class without photos.
+
+    Args:
+        logits: (N, C).
+        labels: (N,), class numbers.
+        k: 1 for top-1, 5 for top-5.
+
+    Example:
+        >>> analysis.per_class_accuracy(outputs.logits, outputs.labels).argmin()
+    """
     logits, labels = labelled_rows(logits, labels)
     classes = logits.shape[1]
     right = labels[hits(logits, labels, k)].bincount(minlength=classes)
@@ -35,13 +50,30 @@ def per_class_accuracy(logits: Array, labels: Array, k: int = 1) -> Tensor:
 
 
 def win_ratio(a_hits: Array, b_hits: Array) -> dict[str, float]:
-    """The shares of photos that only A, only B, both and neither get right."""
+    """Return the shares of photos that `only_a`, `only_b`, `both` and `neither` get right.
+
+    Args:
+        a_hits: (N,), the `hits` of model A.
+        b_hits: (N,), those of model B on the same photos.
+
+    Example:
+        >>> analysis.win_ratio(tuned_hits, probe_hits)["only_a"]
+    """
     a, b = _paired(a_hits, b_hits)
     return _shares(only_a=a & ~b, only_b=b & ~a, both=a & b, neither=~a & ~b)
 
 
 def per_class_win_ratio(a_hits: Array, b_hits: Array, labels: Array) -> dict[str, float]:
-    """The shares of classes where A gets more photos right, where B does, and where they tie."""
+    """Return the shares of classes in which `a` gets more photos right, `b` does, or they `tie`.
+
+    Args:
+        a_hits: (N,), the `hits` of model A.
+        b_hits: (N,), those of model B on the same photos.
+        labels: (N,), class numbers.
+
+    Example:
+        >>> analysis.per_class_win_ratio(tuned_hits, probe_hits, labels)["a"]
+    """
     a, b = _paired(a_hits, b_hits)
     gains, labels = labelled_rows((a.double() - b.double())[:, None], labels)
     lead = labels.bincount(gains[:, 0])[labels.unique()]
@@ -49,7 +81,15 @@ def per_class_win_ratio(a_hits: Array, b_hits: Array, labels: Array) -> dict[str
 
 
 def negative_transfer(baseline_hits: Array, tuned_hits: Array) -> float:
-    """The share of all photos that the baseline gets right and the tuned model wrong."""
+    """Return the share of all photos that the baseline gets right and the tuned model wrong.
+
+    Args:
+        baseline_hits: (N,), the `hits` of a probe, or of a model trained from scratch.
+        tuned_hits: (N,), those of the fine-tuned model on the same photos.
+
+    Example:
+        >>> analysis.negative_transfer(probe_hits, tuned_hits)
+    """
     return win_ratio(baseline_hits, tuned_hits)["only_a"]
 
 

@@ -13,7 +13,16 @@ _COSINES_AT_ONCE = 2**24
 
 
 def neighbours(features: Array, queries: Array | Sequence[int], k: int) -> tuple[Tensor, Tensor]:
-    """The cosines and row numbers, (Q, min(k, N - 1)), of the other rows nearest each query row."""
+    """Return the cosines and row numbers, (Q, min(k, N - 1)) each, of each query's nearest rows.
+
+    Args:
+        features: (N, D).
+        queries: Q row numbers. A row is not its own neighbour.
+        k: How many neighbours to find.
+
+    Example:
+        >>> cosines, rows = analysis.neighbours(features, [0], k=5)
+    """
     gallery = normalize(tensor(features).float(), dim=1)
     cosines, rows = [], []
     for block in torch.as_tensor(queries).long().split(max(1, _COSINES_AT_ONCE // len(gallery))):
@@ -27,9 +36,16 @@ def neighbours(features: Array, queries: Array | Sequence[int], k: int) -> tuple
 def retrieval(
     features: Array, labels: Array, ks: Sequence[int] = (1, 3, 5), most_queries: int | None = None
 ) -> dict[str, float]:
-    """map@K, precision@K and hit_rate@K, when each photo queries all the others by cosine.
+    """Return map@K, precision@K and hit_rate@K, when each photo queries the others by cosine.
 
-    With `most_queries`, only a seeded sample asks; the gallery stays whole.
+    Args:
+        features: (N, D).
+        labels: (N,), class numbers.
+        ks: The values of K.
+        most_queries: Use a seeded sample of this many queries. The gallery stays whole.
+
+    Example:
+        >>> analysis.retrieval(features, labels)["map@5"]
     """
     features, labels = labelled_rows(features, labels)
     if len(labels) < 2 or min(ks, default=0) < 1:

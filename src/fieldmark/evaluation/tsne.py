@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from fieldmark.errors import FieldmarkError, require
-from fieldmark.evaluation.arrays import Array, class_means, labelled_rows, sample_rows
+from fieldmark.evaluation.arrays import Array, labelled_rows, sample_rows
+from fieldmark.evaluation.ood import class_means
 
 _MIN_PHOTOS = 4
 
@@ -22,13 +23,25 @@ class Layout(NamedTuple):
 def tsne(
     features: Array, labels: Array, classes: int = 20, most: int = 2000, seed: int = 0
 ) -> Layout:
-    """t-SNE of at most `most` photos of the first `classes` classes, with the class means."""
+    """Return a t-SNE layout: photos' `rows`, `labels` and `points`; `classes` and `prototypes`.
+
+    Args:
+        features: (N, D).
+        labels: (N,), class numbers.
+        classes: How many of the first classes to show.
+        most: The largest number of photos to show.
+        seed: For the choice of photos and for t-SNE.
+
+    Example:
+        >>> x, y = analysis.tsne(features, labels).points.T
+    """
     require("research", "t-SNE", "sklearn")
     from sklearn.manifold import TSNE
 
     features, labels = labelled_rows(features, labels)
     rows = torch.isin(labels, labels.unique()[:classes]).nonzero()[:, 0]
-    shown, means = class_means(features[rows], labels[rows])
+    shown, indices = labels[rows].unique(return_inverse=True)
+    means = class_means(features[rows], indices, len(shown))
     rows = rows[sample_rows(len(rows), most, seed)]
     points = torch.cat([features[rows], means])
     # Identical points have no principal components to start from, and crash scikit-learn.

@@ -1,1 +1,1 @@
-"""Figures and pages from finished runs."""
+"""HTML pages, tables and plots of runs, explanations and studies."""

@@ -1,47 +1,67 @@
-"""What `explain` returns."""
+"""`fieldmark.explain` and its page."""
 
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from itertools import islice
+from os import PathLike
 
-import numpy as np
-from numpy.typing import NDArray
+from fieldmark.errors import FieldmarkError
+from fieldmark.inference.model import Model, Photo, expand_photos, load
+from fieldmark.interpret.explain import Explanation, explain_photos
+from fieldmark.progress import logger, quiet_logging
+from fieldmark.reporting.html import SUFFIXES, check_replaceable, thumbnails, write_page
+from fieldmark.runs.files import user_path
+from fieldmark.runs.folder import MODEL, SPLIT
+from fieldmark.runs.run import Run
 
-from fieldmark.inference.predictions import Prediction
-from fieldmark.reporting.concepts import Match, Patches
-from fieldmark.reporting.evidence import Evidence
-
-
-class Neighbour(NamedTuple):
-    path: Path
-    cosine: float
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Concepts:
-    patches: Patches
-    attention: NDArray[np.float32] | None
-    partner: Patches | None  # of the first class's nearest training photo
-    matches: list[Match]
+MAX_PHOTOS = 100
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Explanation:
-    prediction: Prediction
-    runner_up: str
-    evidence: Evidence  # for the first class
-    for_first: Evidence  # its lead over the runner-up
-    for_runner_up: Evidence  # the reverse
-    nearest: dict[str, list[Neighbour]]  # training photos of both classes; empty without the run
-    concepts: Concepts | None  # for Concept-Tuning
+def explain(
+    model: Model | str | PathLike[str],
+    photos: Photo | Iterable[Photo],
+    *,
+    out: str | PathLike[str] | None = None,
+    device: str = "auto",
+    quiet: bool = False,
+) -> list[Explanation]:
+    """Show where the evidence for each photo's label lies, and what sets it apart from the next.
 
-    def to_dict(self) -> dict[str, Any]:
-        """The prediction, with the runner-up, the evidence map and the nearest photos."""
-        return self.prediction.to_dict() | {
-            "runner_up": self.runner_up,
-            "evidence": self.evidence.map.astype(float).round(3).tolist(),
-            "nearest": {
-                label: [{"path": str(path), "cosine": cosine} for path, cosine in found]
-                for label, found in self.nearest.items()
-            },
-        }
+    Args:
+        model: A loaded model, a model file or a run folder, which adds the nearest training photos.
+        photos: Up to 100 photos, as files, folders, PIL images or arrays.
+        out: An .html file to write the page to.
+        device: Where a model that is not loaded yet runs.
+        quiet: Log no progress or notes.
+
+    Returns:
+        For each photo its `prediction`, `runner_up`, `evidence` maps and `nearest` photos.
+
+    Example:
+        >>> fieldmark.explain("runs/moths", "new.jpg", out="why.html")[0].runner_up
+    """
+    if page := None if out is None else user_path(out):
+        if page.suffix.lower() not in SUFFIXES or page.is_dir():
+            raise FieldmarkError(
+                f"The explanation is a web page: give --out FILE.html, not {page}."
+            )
+        check_replaceable(page, "explanation")
+    sources = list(islice(expand_photos(photos), MAX_PHOTOS + 1))
+    if not 1 <= len(sources) <= MAX_PHOTOS:
+        raise FieldmarkError(
+            f"explain takes 1 to {MAX_PHOTOS} photos at a time. Name the ones that matter; "
+            "`fieldmark predict` labels any number."
+        )
+    run = None
+    if not isinstance(model, Model):
+        path = user_path(model)
+        folder = path.parent if path.name == MODEL else path
+        run = Run(folder) if (folder / SPLIT).is_file() else None  # it need not be finished
+        model = load(path, device=device)
+    with quiet_logging(quiet):
+        found, notes = explain_photos(model, run, sources)
+        for note in notes:
+            logger.warning(f"Note: {note}")
+    if page:
+        uris = thumbnails(n.path for each in found for row in each.nearest.values() for n in row)
+        write_page(page, "explanation.html", explained=found, notes=notes + model.notes, uris=uris)
+    return found

@@ -1,30 +1,26 @@
 """`fieldmark.report`."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from markupsafe import Markup
+from matplotlib.figure import Figure
 
-from fieldmark import progress
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.models.devices import choose_device
-from fieldmark.progress import logger
-from fieldmark.reporting import insides, pages, side_by_side
-from fieldmark.reporting.figures import COLOURS, FORMATS, inline, save
-from fieldmark.reporting.findings import wilson_interval
+from fieldmark.progress import logger, quiet_logging
+from fieldmark.reporting import comparison, html, representations
+from fieldmark.reporting.blocks import Chart, Charts, Section, Sheet
+from fieldmark.reporting.plot_style import COLOURS, FORMATS, save
 from fieldmark.reporting.run_page import describe_run
+from fieldmark.reporting.saliency import saliency_section
 from fieldmark.reporting.scored_run import SPLIT_WORDS, ScoredRun
-from fieldmark.reporting.sections import Charts, Section, Sheet
 from fieldmark.runs.files import user_path
 from fieldmark.runs.folder import REPORT
 from fieldmark.runs.run import Run
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 MAX_RUNS = len(COLOURS)
 
@@ -41,10 +37,19 @@ def report(
     device: str = "auto",
     quiet: bool = False,
 ) -> Path:
-    """Write the full analysis of one run, or of several side by side; return the page's path.
+    """Write the full analysis of one run, or of several side by side, and return the page's path.
 
-    `out` is an .html file or a folder. With `figures`, "pdf" or "svg", each figure is also saved
-    in a folder beside the page. `saved_only` leaves out the analyses that run a model.
+    Args:
+        runs: One to eight finished runs. The others are set against the first.
+        out: An .html file or a folder. The default is the first run's folder.
+        figures: "pdf" or "svg", to also save each figure in a folder beside the page.
+        split: "test" or "val". The default is "test" if every run has one.
+        saved_only: Leave out the analyses that run a model.
+        device: Where the models run.
+        quiet: Log no progress or notes.
+
+    Example:
+        >>> fieldmark.report(["runs/probe", "runs/protoreg"], "paper", figures="pdf")
     """
     if figures not in (None, *FORMATS):
         raise FieldmarkError(f"Figures are saved as {' or '.join(FORMATS)}, not as {figures!r}.")
@@ -52,28 +57,20 @@ def report(
     saved = _read_runs([runs] if isinstance(runs, str | PathLike) else runs, split)
     page = _page_path(out, saved)
     if page != saved[0].run.folder / REPORT:  # which is the run's own
-        pages.check_replaceable(page, "report")
-    drawn: list[tuple[str, Callable[[], Figure]]] = []
-
-    def show(name: str, figure: "Figure") -> Markup:
-        drawn.append((name, lambda: figure))
-        return inline(figure, name)
-
-    with progress.quiet_logging(quiet):
-        is_one = len(saved) == 1
-        values = describe_run(saved[0], show) if is_one else _describe_runs(saved)
-        sections = [each for each in _sections(saved, saved_only, device) if each.blocks]
-        pages.write_page(
-            page,
-            "one_run.html" if is_one else "several_runs.html",
-            sections=sections,
-            inline=inline,
-            image_uri=pages.image_uri,
-            **values,
-        )
+        html.check_replaceable(page, "report")
+    with quiet_logging(quiet):
+        if len(saved) == 1:
+            template, values = "run.html", describe_run(saved[0])
+        else:
+            template, values = "several_runs.html", _describe_runs(saved)
+        sections = [
+            each for each in _sections(saved, None if saved_only else device) if each.blocks
+        ]
+        html.write_page(page, template, sections=sections, **values)
         if figures:
-            folder = page.with_name(f"{page.stem}-figures")
-            _save_figures([*drawn, *_figures_of(sections)], folder, figures)
+            charts = [*values.get("curves", ()), values.get("reliability")]
+            blocks = [*charts, *(block for section in sections for block in section.blocks)]
+            _save_figures(blocks, page.with_name(f"{page.stem}-figures"), figures)
     return page
 
 
@@ -111,7 +108,7 @@ def _page_path(out: AnyPath | None, runs: Sequence[ScoredRun]) -> Path:
     if out is None:
         return runs[0].run.folder / (REPORT if len(runs) == 1 else "comparison.html")
     path = user_path(out)
-    if path.suffix.lower() in (".html", ".htm"):
+    if path.suffix.lower() in html.SUFFIXES:
         return path
     if path.is_file() or path.suffix.lower().removeprefix(".") in FORMATS:
         raise FieldmarkError(
@@ -122,49 +119,50 @@ def _page_path(out: AnyPath | None, runs: Sequence[ScoredRun]) -> Path:
 
 
 def _describe_runs(runs: Sequence[ScoredRun]) -> dict[str, Any]:
-    best, second, *_ = sorted(runs, key=lambda run: -run.predictions.right.double().mean().item())
-    return {
-        "runs": runs,
-        "split": best.split and SPLIT_WORDS[best.split],
-        "best": best,
-        "second": second,
-        "lead": side_by_side.lead(best, second, runs),
-        "intervals": [
-            wilson_interval(int(run.predictions.right.sum()), len(run.predictions.right))
-            for run in runs
-        ],
-    }
+    best, second, *_ = sorted(runs, key=lambda run: -run.predictions.top1)
+    split, lead = best.split and SPLIT_WORDS[best.split], comparison.lead(best, second, runs)
+    return {"runs": runs, "split": split, "best": best, "second": second, "lead": lead}
 
 
-def _sections(runs: Sequence[ScoredRun], saved_only: bool, device: str) -> Iterator[Section]:
+def _sections(runs: Sequence[ScoredRun], device: str | None) -> Iterator[Section]:
+    """With a `device` of None, no model is run."""
     if len(runs) > 1:
         logger.info("Comparing the runs' scores.")
-        yield side_by_side.training(runs)
-        yield side_by_side.classes(runs)
-        yield side_by_side.wins(runs)
-        yield side_by_side.harm(runs)
-        yield side_by_side.confidence(runs)
-    yield from insides.sections(runs, None if saved_only else device)
+        yield comparison.training_section(runs)
+        yield comparison.class_section(runs)
+        yield comparison.win_ratio_section(runs)
+        yield comparison.negative_transfer_section(runs)
+        yield comparison.calibration_section(runs)
+    if runs[0].split:
+        logger.info("Analysing features.")
+        yield representations.tsne_section(runs, device)
+        yield representations.retrieval_section(runs, device)
+    logger.info("Measuring prototypes.")
+    yield representations.geometry_section(runs, device)
+    if runs[0].split and device:
+        logger.info("Comparing layers.")
+        yield representations.cka_section(runs, device)
+        logger.info("Mapping the evidence.")
+        yield saliency_section(runs, device)
     if len(runs) == 1 and runs[0].split:
-        yield side_by_side.harm(runs)
+        yield comparison.negative_transfer_section(runs)
 
 
-def _figures_of(sections: Iterable[Section]) -> Iterator[tuple[str, Callable[[], "Figure"]]]:
-    for block in (block for section in sections for block in section.blocks):
-        if isinstance(block, Sheet):
-            yield block.name, block.figure
-        elif isinstance(block, Charts):
-            for chart in block.charts:
-                yield chart.name, chart.standalone or partial(lambda each: each.figure, chart)
+def _figures(blocks: Iterable[object]) -> Iterator[tuple[str, Figure]]:
+    for block in blocks:
+        if isinstance(block, Charts):
+            yield from _figures(block.charts)
+        elif isinstance(block, Chart):
+            yield block.name, block.standalone() if block.standalone else block.figure
+        elif isinstance(block, Sheet):
+            yield block.name, block.figure()
 
 
-def _save_figures(
-    drawn: Sequence[tuple[str, Callable[[], "Figure"]]], folder: Path, kind: str
-) -> None:
-    stems: list[str] = []
-    for name, draw in drawn:
+def _save_figures(blocks: Iterable[object], folder: Path, kind: str) -> None:
+    counts: Counter[str] = Counter()
+    for name, figure in _figures(blocks):
         stem = "-".join(re.findall(r"\w+", name.lower()))[:60]
-        stems.append(stem)
-        repeat = f"_{stems.count(stem)}" * (stems.count(stem) > 1)
-        save(draw(), folder / f"{stem}{repeat}.{kind}")
-    logger.info(f"Saved {len(drawn)} figures in {folder}.")
+        counts[stem] += 1
+        repeat = f"_{counts[stem]}" if counts[stem] > 1 else ""
+        save(figure, folder / f"{stem}{repeat}.{kind}")
+    logger.info(f"Saved {counts.total()} figures in {folder}.")

@@ -1,16 +1,13 @@
 """A run as the pages show it: under one name, and scored on one split."""
 
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from fieldmark.analysis.errors import Predictions
 from fieldmark.evaluation.calibration import Calibration
 from fieldmark.inference.model_file import read_header
-from fieldmark.reporting.findings import Predictions
-from fieldmark.runs.outputs import RunOutputs, ScoredSplit
+from fieldmark.runs.outputs import ScoredSplit
 from fieldmark.runs.run import Run
 
 SPLIT_WORDS: dict[ScoredSplit, str] = {"test": "test", "val": "validation"}
@@ -27,15 +24,8 @@ class ScoredRun:
         self.is_auto: bool = self.metrics["method"] == "auto"
 
     @cached_property
-    def outputs(self) -> RunOutputs:
-        """Without the logits: those of several large runs do not fit in memory together."""
-        outputs = self.run.outputs(self.split)
-        nothing = torch.empty(len(outputs.paths), 0)
-        return replace(outputs, logits=nothing, labels=outputs.labels.clone())
-
-    @cached_property
     def predictions(self) -> Predictions:
-        return Predictions.of(self.run.outputs(self.split), self.calibration or Calibration())
+        return Predictions(self.run.outputs(self.split), self.calibration or Calibration())
 
     @cached_property
     def training_photos(self) -> dict[str, list[Path]]:

@@ -8,8 +8,9 @@ from fieldmark import progress
 from fieldmark.data.names import pluralise
 from fieldmark.errors import truncate_list
 from fieldmark.evaluation.metrics import ALPHA, METRICS
-from fieldmark.reporting import figures, study_plots
-from fieldmark.reporting.pages import write_page
+from fieldmark.reporting import plot_style, plots
+from fieldmark.reporting.blocks import Chart
+from fieldmark.reporting.html import write_page
 from fieldmark.reporting.tables import Table, describe_values
 from fieldmark.runs.folder import REPORT
 
@@ -30,33 +31,26 @@ def write_comparison(store: StudyFolder, comparison: Mapping[str, Any]) -> None:
     store.write(RESULTS, comparison)
     store.write_text("table.md", table.markdown())
     store.write_text("table.tex", table.latex())
-    store.write_text("table.csv", _raw(rows).csv())
-    store.write_text("cells.csv", _raw(comparison["cells"]).csv())
-    scores = study_plots.scores(rows, METRICS[comparison["metric"]])
-    for kind in figures.FORMATS:
-        figures.save(scores, store.path / f"plot.{kind}")
-    charts = {"Each method's mean and its 95% interval over seeds.": scores}
+    store.write_text("table.csv", _flat_table(rows).csv())
+    store.write_text("cells.csv", _flat_table(comparison["cells"]).csv())
+    scores = plots.study_scores(rows, METRICS[comparison["metric"]])
+    for kind in plot_style.FORMATS:
+        plot_style.save(scores, store.path / f"plot.{kind}")
+    charts = [Chart("Each method's mean and its 95% interval over seeds.", scores)]
     if any(row["difference"] is not None for row in rows):
         caption = "Paired differences with 95% intervals. A hollow point is not a finding."
-        charts[caption] = study_plots.differences(rows, comparison["baseline"])
+        charts.append(Chart(caption, plots.study_differences(rows, comparison["baseline"])))
     tables = {"Results": table}
-    if tuned := [row for row in rows if row["trials"]]:
-        tables["What tuning chose"] = Table(
-            ("Photos", "Method", "Trials", "Tuning time", "Chosen"),
-            [
-                (
-                    row["amount"],
-                    row["arm"],
-                    str(row["trials"]),
-                    progress.duration(row["tuning_seconds"]),
-                    describe_values(row["chosen"]),
-                )
-                for row in tuned
-            ],
-        )
-    _page(
-        store, f"Methods compared on {comparison['dataset']}", headline(comparison), charts, tables
-    )
+    tuned = []
+    for row in (row for row in rows if row["trials"]):
+        time, chosen = progress.duration(row["tuning_seconds"]), describe_values(row["chosen"])
+        tuned.append((row["amount"], row["arm"], str(row["trials"]), time, chosen))
+    if tuned:
+        header = ("Photos", "Method", "Trials", "Tuning time", "Chosen")
+        tables["What tuning chose"] = Table(header, tuned)
+    title, lead = f"Methods compared on {comparison['dataset']}", headline(comparison)
+    values = {"title": title, "lead": lead, "charts": charts, "tables": tables}
+    write_page(store.path / REPORT, "study.html", **values)
 
 
 def comparison_table(comparison: Mapping[str, Any]) -> Table:
@@ -67,7 +61,11 @@ def comparison_table(comparison: Mapping[str, Any]) -> Table:
     header += [title for name in others for title in (name, "Drop")]
     lines = []
     for row in rows:
-        seeds = f"{row['seeds']}" + f" of {row['seeds'] + row['failed']}" * (row["failed"] > 0)
+        seeds = (
+            f"{row['seeds']} of {row['seeds'] + row['failed']}"
+            if row["failed"]
+            else str(row["seeds"])
+        )
         line = [row["amount"], row["arm"], seeds, _points(row["mean"], row["margin"])]
         line += [_points(row["difference"], row["difference_margin"], "+"), _p(row["p"])]
         line.append(row["verdict"])
@@ -77,8 +75,9 @@ def comparison_table(comparison: Mapping[str, Any]) -> Table:
         line.append("" if row["seconds"] is None else progress.duration(row["seconds"]))
         line.append("" if row["cost"] is None else f"{row['cost']:.2f}x")
         lines.append(line)
-    drop = ["A drop is the percentage of its top-1 that a model loses on that other test set."]
-    return Table([*header, "Time", "Cost"], lines, [*comparison["notes"], *drop * bool(others)])
+    drop = "A drop is the percentage of its top-1 that a model loses on that other test set."
+    notes = [*comparison["notes"], drop] if others else comparison["notes"]
+    return Table([*header, "Time", "Cost"], lines, notes)
 
 
 def headline(comparison: Mapping[str, Any]) -> str:
@@ -97,8 +96,9 @@ def headline(comparison: Mapping[str, Any]) -> str:
         for row in rows:
             if row["verdict"] == verdict:
                 amounts.setdefault(row["arm"], []).append(row["amount"])
-        names = [arm + f" ({', '.join(at)})" * has_amounts for arm, at in amounts.items()]
-        sentences += [f"{opening}: {', '.join(names)}."] * bool(names)
+        names = [f"{arm} ({', '.join(at)})" if has_amounts else arm for arm, at in amounts.items()]
+        if names:
+            sentences.append(f"{opening}: {', '.join(names)}.")
     return " ".join(sentences) or "With one method there is nothing to test."
 
 
@@ -139,21 +139,21 @@ def notes_on(
         if result.error:
             failures.setdefault((result.arm, result.amount, result.error), []).append(result.seed)
     for (arm, amount, error), seeds in failures.items():
-        notes.append(
-            f"Left out: {arm} ({amount}), seed{'s' * (len(seeds) > 1)} {truncate_list(seeds)}. "
-            f"{error}"
-        )
+        noun = "seeds" if len(seeds) > 1 else "seed"
+        notes.append(f"Left out: {arm} ({amount}), {noun} {truncate_list(seeds)}. {error}")
     return notes
 
 
 def write_tuning(store: StudyFolder, tuning: Mapping[str, Any]) -> None:
     store.write(RESULTS, tuning)
     trials = [{k: v for k, v in trial.items() if k != "curve"} for trial in tuning["trials"]]
-    store.write_text("trials.csv", _raw(trials).csv())
-    chart = study_plots.trials(tuning["trials"], METRICS[tuning["metric"]])
-    charts = {"Each trial's validation score. A hollow point was stopped early.": chart}
+    store.write_text("trials.csv", _flat_table(trials).csv())
+    chart = plots.search_trials(tuning["trials"], METRICS[tuning["metric"]])
+    charts = [Chart("Each trial's validation score. A hollow point was stopped early.", chart)]
     title = f"Tuning {tuning['method']} on {tuning['dataset']}"
-    _page(store, title, tuning_headline(tuning), charts, {"Trials": tuning_table(tuning)})
+    lead, tables = tuning_headline(tuning), {"Trials": tuning_table(tuning)}
+    values = {"title": title, "lead": lead, "charts": charts, "tables": tables}
+    write_page(store.path / REPORT, "study.html", **values)
 
 
 def tuning_table(tuning: Mapping[str, Any]) -> Table:
@@ -180,18 +180,6 @@ def tuning_headline(tuning: Mapping[str, Any]) -> str:
     return f"Best: {describe_values(tuning['best'])}, with {tuning['score']:.1%} on validation."
 
 
-def _page(
-    store: StudyFolder,
-    title: str,
-    lead: str,
-    charts: Mapping[str, Any],
-    tables: Mapping[str, Table],
-) -> None:
-    inlined = {caption: figures.inline(figure, caption) for caption, figure in charts.items()}
-    values = {"title": title, "lead": lead, "charts": inlined, "tables": tables}
-    write_page(store.path / REPORT, "study.html", **values)
-
-
 def _points(value: float | None, margin: float | None, sign: str = "") -> str:
     if value is None:
         return ""
@@ -204,7 +192,7 @@ def _p(p: float | None) -> str:
     return "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
-def _raw(records: Sequence[Mapping[str, Any]]) -> Table:
+def _flat_table(records: Sequence[Mapping[str, Any]]) -> Table:
     """Every field in a column of its own, as a fraction where it is a score."""
     flat = [_flattened(record) for record in records]
     header = list(dict.fromkeys(key for record in flat for key in record))

@@ -1,4 +1,4 @@
-"""A table of text in four forms, in each of which users' names stay text."""
+"""The one table: for a page, a terminal, Markdown, LaTeX or CSV. Users' names stay text."""
 
 import csv
 import io
@@ -10,8 +10,10 @@ from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
+from fieldmark.inference.spreadsheet import escape_formula
+
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*)?(e[+-]?\d+)?")
-_FIGURE = re.compile(r"[+<-]?[\d.,]+[%x]?( ± [\d.]+%?)?|(\d+ (h|min|s) ?)+|\d+ of \d+|")
+_QUANTITY = re.compile(r"[+<-]?[\d.,]+[%x]?( [±/] [\d.]+%?)?|n/a|(\d+ (h|min|s) ?)+|\d+ of \d+|")
 _LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {mark: f"{{{mark}}}" for mark in "[]*"}  # after \\ they would be its arguments
@@ -33,13 +35,15 @@ class Table:
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
 
-    def is_figures(self, column: int) -> bool:
-        return all(_FIGURE.fullmatch(row[column]) for row in self.rows)
+    def numeric_columns(self) -> list[bool]:
+        """Which columns hold only quantities, and so are aligned to the right."""
+        columns = range(len(self.header))
+        return [all(_QUANTITY.fullmatch(row[column]) for row in self.rows) for column in columns]
 
     def terminal(self) -> str:
         header, *rows = lines = self._lines()
         widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-        to_right = [self.is_figures(column) for column in range(len(header))]
+        to_right = self.numeric_columns()
 
         def aligned(line: Sequence[str]) -> str:
             return "  ".join(
@@ -49,19 +53,18 @@ class Table:
 
         rule = ["-" * width for width in widths]
         notes = [textwrap.fill(_one_line(note), 100, break_long_words=False) for note in self.notes]
-        return "\n".join([*map(aligned, (header, rule, *rows)), *[""] * bool(notes), *notes]) + "\n"
+        return _with_notes([aligned(line) for line in (header, rule, *rows)], notes)
 
     def markdown(self) -> str:
         header, *rows = ([_markdown(cell) for cell in line] for line in self._lines())
-        rule = ["---:" if self.is_figures(column) else "---" for column in range(len(header))]
+        rule = ["---:" if right else "---" for right in self.numeric_columns()]
         lines = [f"| {' | '.join(line)} |" for line in (header, rule, *rows)]
-        notes = [f"- {_markdown(_one_line(note))}" for note in self.notes]
-        return "\n".join([*lines, *[""] * bool(notes), *notes]) + "\n"
+        return _with_notes(lines, [f"- {_markdown(_one_line(note))}" for note in self.notes])
 
     def latex(self) -> str:
         """A tabular for the booktabs package, with the notes as comments."""
         header, *rows = (" & ".join(map(_latex, line)) + r" \\" for line in self._lines())
-        columns = "".join("lr"[self.is_figures(column)] for column in range(len(self.header)))
+        columns = "".join("r" if right else "l" for right in self.numeric_columns())
         lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows]
         lines += [r"\bottomrule", r"\end{tabular}"]
         return "\n".join([*lines, *(f"% {_one_line(note)}" for note in self.notes)]) + "\n"
@@ -71,7 +74,8 @@ class Table:
         text = io.StringIO()
         # Quoted, so that a spreadsheet that splits at semicolons finds no new cell in a name.
         writer = csv.writer(text, quoting=csv.QUOTE_ALL)
-        writer.writerows(map(_no_formula, line) for line in self._lines())
+        for line in self._lines():
+            writer.writerow(c if _NUMBER.fullmatch(c) else escape_formula(c) for c in line)
         return text.getvalue()
 
     def _lines(self) -> list[list[str]]:
@@ -80,6 +84,10 @@ class Table:
 
 def describe_values(values: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={value}" for name, value in values.items()) or "the defaults"
+
+
+def _with_notes(lines: list[str], notes: list[str]) -> str:
+    return "\n".join([*lines, "", *notes] if notes else lines) + "\n"
 
 
 def _one_line(text: str) -> str:
@@ -92,8 +100,3 @@ def _markdown(text: str) -> str:
 
 def _latex(text: str) -> str:
     return re.sub(r"^-(?=\d)", "$-$", text.translate(_LATEX))
-
-
-def _no_formula(cell: str) -> str:
-    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(cell)
-    return f"'{cell}" if is_formula else cell

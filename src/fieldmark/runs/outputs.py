@@ -53,6 +53,11 @@ class RunOutputs:
         saved = read_tensor(self.folder, f"{self.split}.features")
         return None if saved is None else saved[self.rows].float()
 
+    @property
+    def photos(self) -> list[Path]:
+        """The full path of every photo."""
+        return [self.root / path for path in self.paths]
+
     def photo(self, row: int) -> Path:
         """Return the full path of a row's photo."""
         return self.root / self.paths[row]

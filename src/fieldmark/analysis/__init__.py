@@ -1,7 +1,16 @@
 """The analyses behind `report` and `explain`, as functions that return numbers."""
 
+from fieldmark.analysis.features import (
+    layer_cka,
+    pretrained_features,
+    read_outputs,
+    run_features,
+    run_geometry,
+)
+from fieldmark.analysis.paired import paired_outputs
 from fieldmark.evaluation.cka import cka
 from fieldmark.evaluation.geometry import prototype_geometry
+from fieldmark.evaluation.metrics import reliability
 from fieldmark.evaluation.ranking import (
     hits,
     negative_transfer,
@@ -9,12 +18,9 @@ from fieldmark.evaluation.ranking import (
     per_class_win_ratio,
     win_ratio,
 )
-from fieldmark.evaluation.reliability import reliability
 from fieldmark.evaluation.retrieval import neighbours, retrieval
 from fieldmark.evaluation.tsne import tsne
-from fieldmark.reporting.evidence import evidence
-from fieldmark.reporting.features import layer_cka, pretrained_features, run_features, run_geometry
-from fieldmark.reporting.paired import paired_outputs, read_outputs
+from fieldmark.interpret.cam import evidence
 
 __all__ = [
     "cka",

@@ -3,16 +3,15 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from fieldmark.reporting import charts
+from fieldmark.reporting import plots
+from fieldmark.reporting.blocks import Chart
 from fieldmark.reporting.scored_run import ScoredRun
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 Row = dict[str, Any]
-Pick = str | Callable[[Row], float | None]
+Pick = str | Callable[[Row], float | None]  # a key of a history row, or a function of it
+Panel = tuple[str, Pick, str]  # title, value, unit
 
 CAPTION = (
     "Training accuracy is the running figure on augmented batches. "
@@ -20,7 +19,7 @@ CAPTION = (
 )
 
 
-def line(history: Sequence[Row], pick: Pick) -> charts.Line:
+def line(history: Sequence[Row], pick: Pick) -> plots.Line:
     """The rows that have this value; the line breaks where a new stage starts."""
     points: list[tuple[float, float]] = []
     stage = None
@@ -56,49 +55,40 @@ def provenance(run: ScoredRun) -> str:
     return text
 
 
-def of_one_run(run: ScoredRun) -> Iterator[tuple[str, "Figure"]]:
-    """Figures, each with a name for its file."""
+def of_one_run(run: ScoredRun) -> Iterator[Chart]:
     if not has_epochs(run.history):
         return
-    history, stages = run.history, _stages(run)
+    history, stages = run.history, _stage_starts(run)
     series = {"Validation": line(history, "val_top1"), "Training": line(history, "train_top1")}
     if any(series.values()):
-        yield "accuracy", charts.lines("Top-1", series, unit="%", stages=stages, legend=True)
-    panels: list[tuple[str, Pick, str]] = [
-        ("Training minus validation top-1", _gap, "%"),
-        ("Validation loss", "val_loss", ""),
-        *((f"Loss term: {term}", nested("loss", term), "") for term in _terms(history)),
-        ("Learning rate", "lr", ""),
-    ]
+        yield Chart("accuracy", plots.lines("Top-1", series, unit="%", stages=stages, legend=True))
+    panels: list[Panel] = [_GAP, ("Validation loss", "val_loss", ""), *_optimisation(history)]
     for title, pick, unit in panels:
         if points := line(history, pick):
-            yield title, charts.lines(title, {title: points}, unit=unit, stages=stages)
+            yield Chart(title, plots.lines(title, {title: points}, unit=unit, stages=stages))
 
 
-def of_several_runs(runs: Sequence[ScoredRun]) -> Iterator[tuple[str, "Figure"]]:
-    """Without the steps that were not kept."""
-    rows = [row for run in runs for row in run.kept_history]
-    if not has_epochs(rows):
-        return
-    terms = _terms(rows)
-    panels: list[tuple[str, Pick, str]] = [
-        ("Validation top-1", "val_top1", "%"),
-        ("Training top-1", "train_top1", "%"),
-        ("Training minus validation top-1", _gap, "%"),
-        *((f"Loss term: {term}", nested("loss", term), "") for term in terms),
-        ("Learning rate", "lr", ""),
-    ]
+def overlay(runs: Sequence[ScoredRun], panels: Sequence[Panel]) -> list[Chart]:
+    """A line for each run in each panel, without the stages that were not kept."""
+    charts = []
     for title, pick, unit in panels:
         series = {run.name: line(run.kept_history, pick) for run in runs}
         if any(series.values()):
-            yield title, charts.lines(title, series, unit=unit, legend=True)
+            charts.append(Chart(title, plots.lines(title, series, unit=unit, legend=len(runs) > 1)))
+    return charts
+
+
+def of_several_runs(runs: Sequence[ScoredRun]) -> list[Chart]:
+    rows = [row for run in runs for row in run.kept_history]
+    accuracies = [("Validation top-1", "val_top1", "%"), ("Training top-1", "train_top1", "%")]
+    return overlay(runs, [*accuracies, _GAP, *_optimisation(rows)]) if has_epochs(rows) else []
 
 
 def _epochs(history: Sequence[Row]) -> Iterator[int]:
     return accumulate(int("loss" in row) for row in history)  # a probe's row is no epoch
 
 
-def _stages(run: ScoredRun) -> list[tuple[float, str]]:
+def _stage_starts(run: ScoredRun) -> list[tuple[float, str]]:
     starts: dict[str, float] = {}
     for epoch, row in zip(_epochs(run.history), run.history, strict=True):
         if "loss" in row:
@@ -111,10 +101,15 @@ def _stages(run: ScoredRun) -> list[tuple[float, str]]:
     ]
 
 
-def _terms(history: Sequence[Row]) -> list[str]:
-    return list(dict.fromkeys(term for row in history for term in row.get("loss", ())))
+def _optimisation(history: Sequence[Row]) -> list[Panel]:
+    terms = dict.fromkeys(term for row in history for term in row.get("loss", ()))
+    losses = [(f"Loss term: {term}", nested("loss", term), "") for term in terms]
+    return [*losses, ("Learning rate", "lr", "")]
 
 
 def _gap(row: Row) -> float | None:
     train, val = row.get("train_top1"), row.get("val_top1")
     return None if train is None or val is None else train - val
+
+
+_GAP: Panel = ("Training minus validation top-1", _gap, "%")

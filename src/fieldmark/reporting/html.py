@@ -1,10 +1,8 @@
 """Self-contained HTML pages: no script, no request, and users' text stays text."""
 
 import re
-from base64 import b64encode
 from collections.abc import Iterable
-from functools import cache, partial
-from io import BytesIO
+from functools import cache
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -16,62 +14,51 @@ from fieldmark.data.names import pluralise
 from fieldmark.data.photos import UnreadablePhoto, decode
 from fieldmark.data.threads import prefetch
 from fieldmark.errors import FieldmarkError
+from fieldmark.interpret.pictures import image_uri
 from fieldmark.progress import duration
 from fieldmark.runs.files import unwritable, write_bytes
 
 THUMBNAIL_SIDE = 240  # the longer one
-
-
-def render(template: str, /, **values: Any) -> str:
-    """Fill a file of templates/."""
-    return _environment().get_template(template).render(values)
+SUFFIXES = (".html", ".htm")
 
 
 def write_page(path: Path, template: str, /, **values: Any) -> Path:
-    page = render(template, **values).encode(errors="backslashreplace")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise unwritable(path, error) from error
-    write_bytes(path, page)
+    """Fill a file of templates/."""
+    page = _environment().get_template(template).render(values)
+    write_bytes(path, page.encode(errors="backslashreplace"))
     return path
 
 
-def check_replaceable(path: Path, kind: str) -> Path:
+def check_replaceable(path: Path, kind: str) -> None:
     """An earlier page whose template has this `kind` block may be replaced, and no other file."""
     try:
         with path.open("rb") as file:
             start = file.read(1024)
     except FileNotFoundError:
-        return path
+        return
     except OSError as error:
         raise unwritable(path, error) from error
     if f'<meta name="generator" content="fieldmark {kind}">'.encode() not in start:
         raise FieldmarkError(
             f"{path} exists, and is no {kind} of fieldmark's. Give --out a new name."
         )
-    return path
 
 
-def image_uri(image: Image.Image, quality: int = 75) -> str:
-    content = BytesIO()
-    image.convert("RGB").save(content, "JPEG", quality=quality)
-    return f"data:image/jpeg;base64,{b64encode(content.getvalue()).decode()}"
-
-
-def thumbnail(path: Path, side: int = THUMBNAIL_SIDE) -> str | None:
-    """A data URI without the photo's metadata, or None if it has moved or cannot be read."""
+def thumbnail(path: Path) -> Image.Image | None:
+    """None if the photo has moved or cannot be read."""
     try:
-        image = decode(path, side)
+        image = decode(path, THUMBNAIL_SIDE)
     except UnreadablePhoto:
         return None
-    image.thumbnail((side, side))
-    return image_uri(image)
+    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    return image
 
 
-def thumbnails(paths: Iterable[Path], side: int = THUMBNAIL_SIDE) -> dict[Path, str | None]:
+def thumbnails(paths: Iterable[Path]) -> dict[Path, str | None]:
+    """Each photo's thumbnail as a data URI, which holds none of its metadata."""
     distinct = list(dict.fromkeys(paths))
-    return dict(zip(distinct, prefetch(partial(thumbnail, side=side), distinct), strict=True))
+    uris = (image_uri(image) if image else None for image in prefetch(thumbnail, distinct))
+    return dict(zip(distinct, uris, strict=True))
 
 
 def percent(share: float | None, digits: int = 1) -> str:
@@ -100,4 +87,5 @@ def _environment() -> Environment:
         "duration": duration,
         "file_name": lambda path: PurePath(path).name,  # pages are shared; local paths are private
     }
+    environment.globals["image_uri"] = image_uri
     return environment

@@ -1,4 +1,4 @@
-"""Where in a photo a model finds the evidence for a class."""
+"""Class activation maps: where in a photo a model finds the evidence for a class."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from matplotlib import colormaps
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 from fieldmark.data.photos import decode
 from fieldmark.errors import FieldmarkError, suggest
 from fieldmark.inference.model import Model, Photo
+from fieldmark.interpret.pictures import overlay
 from fieldmark.models.net import Net
 from fieldmark.models.structure import as_map
 from fieldmark.parts.grad_cam import relevance
@@ -27,23 +27,28 @@ _PICTURE_SIDE = 400  # the longer one
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Evidence:
+    """A class activation map, with the photo that it covers."""
+
     label: str
     method: str
     map: NDArray[np.float32]  # (h, w) over `photo`; it peaks at 1, unless it is all 0
     photo: Image.Image  # the part that the model sees
 
     def picture(self) -> Image.Image:
+        """Return the photo with the map drawn over it."""
         return overlay(self.photo, self.map)
 
 
 class _Trace(NamedTuple):
+    """A forward pass, with the activation that the map is made from."""
+
     activation: Tensor
     to_map: Callable[[Tensor], Tensor]  # lays it, or its gradient, out as (1, d, h, w)
     logits: Tensor  # (1, C), computed from it
 
 
 def methods_for(model: Model) -> tuple[str, ...]:
-    """CAM needs a head that reads the mean of the feature map."""
+    """The maps that a model allows. CAM needs a head that reads the mean of the feature map."""
     net = model.bundle.net
     if not net.backbone.has_map:
         return ()
@@ -60,20 +65,29 @@ def evidence(
     method: str = "hires-cam",
     stage: int | None = None,
 ) -> Evidence:
-    """The map for `label`, by default the predicted class, or for its lead over `against`.
+    """Return a class activation `map` (h, w), with its `label`, `photo` and `picture()`.
 
-    For Grad-CAM, `stage` counts the backbone's stages from 1; the default is the last.
+    Args:
+        model: A loaded model.
+        photo: A file, a PIL image or an array.
+        label: The class whose logit is explained; by default the predicted one.
+        against: Another class, to explain the difference of the two logits.
+        method: "hires-cam", "grad-cam" or "cam".
+        stage: For Grad-CAM, the backbone's stage, counted from 1; by default the last.
+
+    Example:
+        >>> analysis.evidence(model, "new.jpg", "oak", against="elm").picture().save("oak.png")
     """
     net = model.bundle.net
     _check(model, method, stage)
     shown, images = model_view(model, photo)
     with torch.inference_mode(False), torch.enable_grad():
         activation, to_map, logits = _traced(net, images.clone(), method, stage)
-        first = int(logits.argmax()) if label is None else _number(model, label)
+        first = int(logits.argmax()) if label is None else _class_index(model, label)
         signs = torch.zeros_like(logits)  # (1, C)
         signs[0, first] = 1
         if against is not None:
-            signs[0, _number(model, against)] -= 1
+            signs[0, _class_index(model, against)] -= 1
         (gradient,) = torch.autograd.grad(logits, activation, signs)
     cells = to_map(activation.detach())
     if method == "grad-cam":
@@ -92,25 +106,11 @@ def model_view(model: Model, photo: Photo) -> tuple[Image.Image, Tensor]:
     """The part of a photo that the model sees, undistorted, and as its input (1, 3, H, W)."""
     inputs = model.bundle.preprocessing
     whole = decode(fspath(photo) if isinstance(photo, PathLike) else photo, inputs.decode_side)
-    width, height = whole.size if inputs.resize == "squash" else (min(whole.size),) * 2
-    left = (whole.width - width * inputs.eval_crop) / 2
-    top = (whole.height - height * inputs.eval_crop) / 2
-    scale = _PICTURE_SIDE / max(width, height)
-    size = max(1, round(width * scale)), max(1, round(height * scale))
-    box = left, top, whole.width - left, whole.height - top
+    box = left, top, right, bottom = inputs.box(*whole.size)
+    scale = _PICTURE_SIDE / max(right - left, bottom - top)
+    size = max(1, round((right - left) * scale)), max(1, round((bottom - top) * scale))
     pixels = torch.tensor(inputs.view(whole), device=model.device)
     return whole.resize(size, Image.Resampling.BICUBIC, box), inputs.normalise(pixels[None])
-
-
-def overlay(photo: Image.Image, heat: NDArray[np.float32]) -> Image.Image:
-    """The photo, dimmed, with a map from 0 to 1 glowing over it."""
-    smooth = np.asarray(Image.fromarray(heat).resize(photo.size, Image.Resampling.BICUBIC))
-    smooth = smooth.clip(0, 1)
-    colours = colormaps["inferno"](0.45 + 0.5 * smooth, bytes=True)[..., :3]
-    opacity = 0.7 * smooth[..., None] ** 0.75
-    dimmed = Image.blend(photo, photo.convert("L").convert("RGB"), 0.5)
-    mixed = 0.8 * np.asarray(dimmed) * (1 - opacity) + colours * opacity
-    return Image.fromarray(mixed.astype(np.uint8))
 
 
 def _traced(net: Net, images: Tensor, method: str, stage: int | None) -> _Trace:
@@ -177,7 +177,7 @@ def _check(model: Model, method: str, stage: int | None) -> None:
         raise FieldmarkError(f"{name} has stages 1 to {len(backbone.stages())}, not {stage}.")
 
 
-def _number(model: Model, label: str) -> int:
+def _class_index(model: Model, label: str) -> int:
     classes = model.classes
     if label not in classes:
         raise FieldmarkError(f"The model has no class '{label}'.{suggest(str(label), classes)}")

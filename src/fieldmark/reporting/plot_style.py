@@ -1,4 +1,4 @@
-"""Figures in one style, for a page or a paper. matplotlib is imported on first use."""
+"""The one style of every plot, and its way into a page or a file."""
 
 import re
 import textwrap
@@ -8,27 +8,28 @@ from contextlib import contextmanager
 from functools import cache
 from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import matplotlib.style
 from markupsafe import Markup
+from matplotlib.figure import Figure
+from matplotlib.font_manager import get_font_names
+from matplotlib.rcsetup import cycler
 
 from fieldmark.errors import FieldmarkError
-from fieldmark.runs.files import unwritable, write_bytes
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from fieldmark.runs.files import write_bytes
 
 FORMATS = ("pdf", "svg")
 # After Okabe and Ito's set, which stays distinct with colour blindness.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#555555")
 GREY = "#8a9199"
 
-_UNSTAMPED: dict[str, dict[str, None]] = {
+_NO_METADATA: dict[str, dict[str, None]] = {
     "svg": dict.fromkeys(("Date", "Creator", "Format", "Type")),
     "pdf": {"CreationDate": None},
 }
 # For the scripts that DejaVu Sans lacks.
-_WIDE_FONTS = (
+_CJK_FONTS = (
     "Arial Unicode MS",
     "Microsoft YaHei",
     "Noto Sans CJK JP",
@@ -38,12 +39,10 @@ _WIDE_FONTS = (
 
 
 @contextmanager
-def drawing(width: float = 4.4, height: float = 3.0) -> Iterator["Figure"]:
+def drawing(width: float = 4.4, height: float = 3.0, constrained: bool = True) -> Iterator[Figure]:
     """A figure of that many inches; draw on it inside the block. Text is never read as TeX."""
-    from matplotlib.figure import Figure
-
-    with _styled():
-        yield Figure((width, height), layout="constrained")
+    with matplotlib.style.context(["default", _style()]):
+        yield Figure((width, height), layout="constrained" if constrained else None)
 
 
 def label(name: str, width: int = 28) -> str:
@@ -51,7 +50,7 @@ def label(name: str, width: int = 28) -> str:
     return textwrap.fill(name.encode(errors="backslashreplace").decode(), width, max_lines=3)
 
 
-def inline(figure: "Figure", description: str) -> Markup:
+def inline(figure: Figure, description: str) -> Markup:
     """An <svg> element, whose text the browser sets in its own fonts."""
     svg = _encoded(figure, "svg").decode()
     # Styles in an inline SVG apply to the whole page, and its groups' ids would repeat.
@@ -60,49 +59,33 @@ def inline(figure: "Figure", description: str) -> Markup:
     return opening + Markup(svg.partition("<svg")[2])
 
 
-def save(figure: "Figure", path: Path) -> Path:
+def save(figure: Figure, path: Path) -> None:
     """Write a .pdf or an .svg, with text that can still be selected and edited."""
     kind = path.suffix.lower().removeprefix(".")
     if kind not in FORMATS:
         raise FieldmarkError(f"Cannot save a figure as {path}. End its name in .pdf or .svg.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise unwritable(path, error) from error
     write_bytes(path, _encoded(figure, kind))
-    return path
 
 
-def _encoded(figure: "Figure", kind: str) -> bytes:
+def _encoded(figure: Figure, kind: str) -> bytes:
     content = BytesIO()
-    with _styled(), warnings.catch_warnings():
+    with matplotlib.style.context(["default", _style()]), warnings.catch_warnings():
         if kind == "svg":  # which holds characters, not glyphs
             warnings.filterwarnings("ignore", r"Glyph \d+ .*missing|Matplotlib currently does not")
-        figure.savefig(content, format=kind, dpi=200, metadata=_UNSTAMPED[kind])
+        figure.savefig(content, format=kind, dpi=200, metadata=_NO_METADATA[kind])
     return content.getvalue()
-
-
-@contextmanager
-def _styled() -> Iterator[None]:
-    import matplotlib.style
-
-    with matplotlib.style.context(["default", _style()]):
-        yield
 
 
 @cache
 def _style() -> dict[Any, Any]:
-    from matplotlib import cycler  # type: ignore[attr-defined]
-    from matplotlib.font_manager import get_font_names
-
     installed = get_font_names()
-    wide = [name for name in _WIDE_FONTS if name in installed][:1]
+    fallback = [name for name in _CJK_FONTS if name in installed][:1]
     return {
         "text.parse_math": False,
         "svg.fonttype": "none",
         "svg.hashsalt": "fieldmark",
         "pdf.fonttype": 42,  # journals refuse Type 3
-        "font.family": ["DejaVu Sans", *wide, "sans-serif"],
+        "font.family": ["DejaVu Sans", *fallback, "sans-serif"],
         "font.size": 9.5,
         "axes.prop_cycle": cycler(color=COLOURS),
         "axes.spines.top": False,

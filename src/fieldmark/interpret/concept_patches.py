@@ -1,28 +1,33 @@
 """What Concept-Tuning adds to an explanation: rare patches, their matches, and its attention."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageDraw
 from torch import Tensor
 from torch.nn.functional import interpolate, normalize
 
 from fieldmark.algorithms.concept_tuning_rare import RareOptions, channel_gaps
+from fieldmark.data.views import Box
 from fieldmark.inference.model import Model, Photo
+from fieldmark.interpret.cam import model_view
+from fieldmark.interpret.pictures import overlay
 from fieldmark.models.net import Net
 from fieldmark.parts import patches
 from fieldmark.parts.patch_matcher import PatchMatcher
-from fieldmark.reporting.evidence import model_view
 
-Box = tuple[float, float, float, float]  # left, top, right, bottom, as shares of the photo
+_CROP_SIDE = 96
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Patches:
+    """The patches that Concept-Tuning cuts from one photo."""
+
     photo: Image.Image
-    boxes: list[Box]
+    boxes: list[Box]  # as fractions of the photo's sides
     codes: Tensor  # (n, C), unit logits
 
     def pixel_box(self, patch: int) -> Box:
@@ -30,17 +35,49 @@ class Patches:
         width, height = self.photo.size
         return left * width, top * height, right * width, bottom * height
 
+    def crop(self, patch: int) -> Image.Image:
+        return self.photo.resize((_CROP_SIDE,) * 2, Image.Resampling.BICUBIC, self.pixel_box(patch))
 
-@dataclass(frozen=True, kw_only=True)
-class Match:
+    def outlined(self) -> Image.Image:
+        picture = self.photo.copy()
+        pen = ImageDraw.Draw(picture)
+        for patch in range(len(self.boxes)):
+            box = self.pixel_box(patch)
+            pen.rectangle(box, outline="gold", width=2)
+            corner = box[0] + 5, box[1] + 2
+            pen.text(corner, str(patch + 1), font_size=18, stroke_width=2, stroke_fill=0)
+        return picture
+
+
+class Match(NamedTuple):
     own: int  # a patch of the photo
     other: int  # a patch of the photo that it is matched with
     weight: float  # the pair's share of the transport plan
     cosine: float
 
 
-def is_concept_tuning(model: Model) -> bool:
-    return model.bundle.method.startswith("concept-tuning")
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Concepts:
+    """A photo's patches, matched with those of the nearest training photo of its class."""
+
+    patches: Patches
+    attention: NDArray[np.float32] | None
+    partner: Patches | None
+    matches: list[Match]
+
+    def attention_picture(self) -> Image.Image:
+        assert self.attention is not None
+        return overlay(self.patches.photo, self.attention / self.attention.max())
+
+
+def find_concepts(
+    model: Model, photo: Photo, label: str, nearest: Photo | None, options: RareOptions
+) -> Concepts:
+    own = rare_patches(model, photo, label, options)
+    partner = None if nearest is None else rare_patches(model, nearest, label, options)
+    matches = match_patches(own, partner, options) if partner else []
+    attention = position_attention(model, photo)
+    return Concepts(patches=own, attention=attention, partner=partner, matches=matches)
 
 
 @torch.no_grad()
@@ -94,7 +131,7 @@ def position_attention(model: Model, photo: Photo) -> NDArray[np.float32] | None
 
 
 def _gaps(net: Net, images: Tensor, labels: Tensor, rivals: int) -> tuple[Tensor, Tensor]:
-    """As `channel_gaps`. With a neck, the plain head was not shipped: gradients stand in."""
+    """As `channel_gaps`. A model with a neck lacks the plain head, so gradients replace it."""
     if net.neck is None:
         return channel_gaps(net, images, labels, rivals)
     with torch.enable_grad():

@@ -1,20 +1,22 @@
-"""The full report's evidence maps: the same photos for every run and every kind of map."""
+"""The full report's class activation maps: the same photos for every run and every kind of map."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain, zip_longest
+from pathlib import Path
 
 import numpy as np
 
 from fieldmark.evaluation.arrays import sample_rows
 from fieldmark.inference.model import Model, load
-from fieldmark.reporting.evidence import TITLES, evidence, methods_for
+from fieldmark.interpret.cam import TITLES, Evidence, evidence, methods_for
+from fieldmark.reporting.blocks import STRIP, Section, Sheet, Tile
+from fieldmark.reporting.html import THUMBNAIL_SIDE
 from fieldmark.reporting.scored_run import ScoredRun
-from fieldmark.reporting.sections import STRIP, Note, Section, Sheet, Tile
 from fieldmark.runs.outputs import RunOutputs
 
 
-def evidence_section(runs: Sequence[ScoredRun], device: str) -> Section:
+def saliency_section(runs: Sequence[ScoredRun], device: str) -> Section:
     section = Section(
         "Where the model looks",
         "The evidence for each photo's true class. It should lie on the subject, not on the "
@@ -24,14 +26,12 @@ def evidence_section(runs: Sequence[ScoredRun], device: str) -> Section:
     by_method: dict[str, list[tuple[str, list[Tile]]]] = defaultdict(list)
     by_stage = []
     for run in runs if photos.paths else ():
-        with section.trying(run.name):
+        with section.note_failure(run.name):
             model = load(run.run, device=device)
             if not (methods := methods_for(model)):
-                section.add(Note(f"The backbone of {run.name} gives no feature map."))
+                section.add(f"The backbone of {run.name} gives no feature map.")
                 continue
-            guesses = [
-                each.label for each in model.predict(map(photos.photo, range(len(photos.paths))))
-            ]
+            guesses = [each.label for each in model.predict(photos.photos)]
             # Where CAM applies, HiResCAM is the same map again.
             for method in (each for each in methods if each != "hires-cam" or "cam" not in methods):
                 tiles = [
@@ -42,7 +42,7 @@ def evidence_section(runs: Sequence[ScoredRun], device: str) -> Section:
                 by_stage.append((f"Grad-CAM stage by stage: {run.name}", tiles))
             if run.split == "val" and run.learnt_validation:
                 section.add(
-                    Note(f"{run.name} learnt from these photos in the end, so it knows them well.")
+                    f"{run.name} learnt from these photos in the end, so it knows them well."
                 )
     if by_method:
         plain = [Tile.of(photos.photo(row), name) for row, name in enumerate(photos.names)]
@@ -54,15 +54,14 @@ def evidence_section(runs: Sequence[ScoredRun], device: str) -> Section:
 
 def _chosen_photos(runs: Sequence[ScoredRun]) -> RunOutputs:
     """In turn: one that every run gets right, one that only some do, and one that none does."""
-    outputs = runs[0].outputs
-    marks = [
-        dict(zip(run.outputs.paths, run.predictions.right.tolist(), strict=True)) for run in runs
-    ]
+    outputs = runs[0].predictions.outputs
+    scored = [run.predictions for run in runs]
+    hits = [dict(zip(each.outputs.paths, each.right.tolist(), strict=True)) for each in scored]
     known = set.intersection(*(set(run.classes) for run in runs))
     groups: list[list[int]] = [[], [], []]
     for row, (path, name) in enumerate(zip(outputs.paths, outputs.names, strict=True)):
         if name in known:
-            rights = [each[path] for each in marks if path in each]
+            rights = [each[path] for each in hits if path in each]
             groups[0 if all(rights) else 1 if any(rights) else 2].append(row)
     draws = []
     for rows in groups:
@@ -77,7 +76,13 @@ def _map(model: Model, photos: RunOutputs, row: int, method: str, guess: str) ->
     caption = "Right" if guess == found.label else f"Taken for {guess}"
     if not found.map.any():
         caption += "\nNo evidence for the true class"
-    return Tile.drawn(found.picture(), photos.photo(row), caption)
+    return _tile(found, photos.photo(row), caption)
+
+
+def _tile(found: Evidence, photo: Path, caption: str) -> Tile:
+    picture = found.picture()
+    picture.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    return Tile(picture, photo.name, caption)
 
 
 def _stages(model: Model, photos: RunOutputs) -> list[Tile]:
@@ -88,5 +93,5 @@ def _stages(model: Model, photos: RunOutputs) -> list[Tile]:
     tiles = []
     for stage in np.linspace(1, count, min(count, STRIP)).round().astype(int).tolist():
         found = evidence(model, photo, name, method="grad-cam", stage=stage)
-        tiles.append(Tile.drawn(found.picture(), photo, f"Stage {stage} of {count}"))
+        tiles.append(_tile(found, photo, f"Stage {stage} of {count}"))
     return tiles
