@@ -29,7 +29,7 @@ from fieldmark.reporting import plot_style, run_page, training_curves
 from fieldmark.reporting.run_page import write_run_page
 from fieldmark.reporting.scored_run import ScoredRun
 from fieldmark.runs.plan import Plan
-from fieldmark.training.auto import climb, steps
+from fieldmark.training.auto import runner
 from tests.photo_sets import COLOURS, write_photo
 
 NAMES = ["$x_1$", "<script>alert(1)</script>", "Grünfink 鳥"]
@@ -310,8 +310,7 @@ def test_stages_follow_one_another_and_are_not_joined():
 
 
 def test_a_tuning_that_auto_dropped_is_not_shown_as_the_models(photos, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(steps, "_FOR_TUNED", 1)
-    monkeypatch.setattr(climb, "compare", lambda *_: (False, 0))
+    monkeypatch.setattr(runner, "compare_stages", lambda *_: (False, 0))
     plan = ["probe", "protoreg-lp blocks=1 epochs=2"]
     run = fieldmark.train(photos, tmp_path / "run", steps=plan, geometry=True, **tiny["vit"]).folder
     text = text_of(fieldmark.report(run, split="val"))
