@@ -1,4 +1,4 @@
-"""The error for input that the user can fix."""
+"""Errors that the user can fix, and parts of their messages."""
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -6,7 +6,12 @@ from importlib.util import find_spec
 
 
 class FieldmarkError(Exception):
-    """Input the user can fix. The message names the file, the cause and the remedy."""
+    """Input the user can fix. The message names the file, the cause and the remedy.
+
+    Example:
+        >>> fieldmark.load("absent")
+        FieldmarkError: There is no model at absent. Give a run folder or its model.safetensors.
+    """
 
 
 class DivergenceError(FieldmarkError):

@@ -43,7 +43,7 @@ def test_sets_cover_the_rate_on_average_even_where_top1_is_higher(spread, covera
 
 
 def test_a_class_as_likely_as_the_coverage_is_never_ruled_out():
-    calibration = Calibration(photos=50, truths=(0.999,) * 50).at(0.9)
+    calibration = Calibration(photos=50, conformity_scores=(0.999,) * 50).at(0.9)
     ranked = torch.tensor([[0.91, 0.09], [0.6, 0.4]])
     assert calibration.candidate_counts(ranked).tolist() == [1, 0]
 
@@ -51,7 +51,9 @@ def test_a_class_as_likely_as_the_coverage_is_never_ruled_out():
 @given(st.integers(1, 150), st.integers(0, 50))
 def test_the_flagged_share_of_all_ranks_is_the_largest_within_the_rate(photos, percent):
     scores = torch.arange(photos, dtype=torch.float64)
-    calibration = Calibration(photos=photos, truths=(0.5,), familiarities=tuple(scores.tolist()))
+    calibration = Calibration(
+        photos=photos, conformity_scores=(0.5,), ood_scores=tuple(scores.tolist())
+    )
     calibration = calibration.at(unknown_rate=percent / 100)
     flagged = int(calibration.is_unknown(torch.arange(photos + 1) - 0.5).sum())
     assert flagged == percent * (photos + 1) // 100

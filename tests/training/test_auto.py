@@ -9,10 +9,12 @@ from safetensors.torch import load_file
 
 import fieldmark
 from fieldmark import FieldmarkError
-from fieldmark.engine.datasets import PrefixInputs
-from fieldmark.heads.selection import Solver
+from fieldmark.features.encoder import Encoder
+from fieldmark.heads.base import LearntHead
+from fieldmark.heads.selection import cross_validate
 from fieldmark.inference.model_file import read_model
-from fieldmark.training.auto import climb, steps, witnesses
+from fieldmark.training import stage
+from fieldmark.training.auto import clock, runner, selection
 from tests.photo_sets import snapshot, weights_of, write_set
 
 STEPS = ["probe blocks=2 cached_views=1", "protoreg-lp blocks=2 cached_views=2 epochs=3"]
@@ -25,17 +27,12 @@ def hard(tmp_path_factory):
 
 @pytest.fixture
 def one_fold(monkeypatch):
-    monkeypatch.setattr(steps, "_FOR_TUNED", 1)
+    monkeypatch.setattr(runner, "_HELD_OUT_TUNED", 1)
 
 
 @pytest.fixture
 def tuning_wins(monkeypatch):
-    monkeypatch.setattr(climb, "compare", lambda *_: (True, 0))
-
-
-def learnt_head(folds, balanced):
-    solver = Solver(width=folds[0].train.features.shape[1], balanced=balanced, kind="learnt")
-    return solver, solver.held_out(folds)
+    monkeypatch.setattr(runner, "compare_stages", lambda *_: (True, 0))
 
 
 def options_of(run):
@@ -55,12 +52,12 @@ def test_it_is_the_default_and_its_config_repeats_it_without_a_clock(
     assert [step.split()[0] for step in options["steps"]] == ["probe", "protoreg-lp"]
     assert options["final_epochs"] == 1
 
-    monkeypatch.setattr(climb, "measure", lambda *_: pytest.fail("timed the machine"))
+    monkeypatch.setattr(clock, "measure_speed", lambda *_: pytest.fail("timed the machine"))
     second = fieldmark.train(config=first.folder / "config.toml", out=tmp_path / "b")
     assert second.model_path.read_bytes() == first.model_path.read_bytes()
 
 
-def test_a_flawless_probe_ends_the_climb(photos, tiny, tmp_path, trainers):
+def test_a_flawless_probe_ends_the_plan(photos, tiny, tmp_path, trainers):
     run = fieldmark.train(photos, tmp_path, **tiny["cnn"] | {"report": True})
     assert (len(options_of(run)["steps"]), trainers) == (1, [])
     assert read_model(run.model_path).calibration.photos == 21  # every photo was held out once
@@ -72,11 +69,20 @@ def test_a_flawless_probe_ends_the_climb(photos, tiny, tmp_path, trainers):
 def test_the_better_step_is_kept_and_learns_the_validation_photos(
     tuned, hard, tiny, tmp_path, monkeypatch, trainers
 ):
-    monkeypatch.setattr(climb, "compare", lambda *_: (tuned, 0))
+    monkeypatch.setattr(runner, "compare_stages", lambda *_: (tuned, 0))
     settings = tiny["vit"] | {"steps": STEPS}
     before = fieldmark.train(hard, tmp_path / "a", use_validation=False, **settings)
     after = fieldmark.train(hard, tmp_path / "b", **settings)
     assert [len(each.loop.train) for each in trainers] == [24, 24, 29][: 2 + tuned]
+    plan = after.plan
+    assert [(each.name, each.method) for each in plan.stages] == [
+        ("step-1", "probe"),
+        ("step-2", "protoreg-lp"),
+    ]
+    assert plan.selected == ("step-2" if tuned else "step-1")
+    assert [each.scores["count"] for each in plan.stages] == [30, 6]
+    if tuned:
+        assert plan.stages[1].scores["top1"] == after.metrics["val"]["top1"]
     pretrained = load_file(settings["backbone"])["norm.weight"]
     assert torch.equal(weights_of(after)["backbone.model.norm.weight"], pretrained) != tuned
     assert not torch.equal(weights_of(after)["head.weight"], weights_of(before)["head.weight"])
@@ -86,8 +92,10 @@ def test_the_better_step_is_kept_and_learns_the_validation_photos(
 def test_the_last_tuning_leaves_the_model_no_surer_of_unseen_photos(
     hard, tiny, tmp_path, monkeypatch, trainers
 ):
-    monkeypatch.setattr(witnesses, "_SHARE", 1)  # so that every validation photo stays unseen
-    monkeypatch.setattr(steps, "choose_for_tuned", learnt_head)
+    monkeypatch.setattr(
+        selection, "_HOLDOUT_SHARE", 1
+    )  # so that every validation photo stays unseen
+    monkeypatch.setattr(stage, "select_tuned_head", lambda f: cross_validate(LearntHead(), f))
     run = fieldmark.train(hard, tmp_path, steps=STEPS, final_epochs=30, **tiny["vit"])
     unseen = [hard / path for path in trainers[0].loop.val.dataset.pixels.paths]
     model = fieldmark.load(run)
@@ -122,8 +130,8 @@ def test_a_concept_tuning_step_ships_its_attention(hard, tiny, tmp_path):
 def test_a_head_on_pooled_patches_predicts_as_it_validated(
     blocks, hard, tiny, tmp_path, monkeypatch
 ):
-    choose = steps.choose_for_frozen
-    monkeypatch.setattr(steps, "choose_for_frozen", lambda f, w, b: choose(f, w[1:], b))
+    choose = stage.select_frozen_head
+    monkeypatch.setattr(stage, "select_frozen_head", lambda n, f, w: choose(n, f, w[1:]))
     plan = [f"probe blocks={blocks} cached_views=1"]
     run = fieldmark.train(hard, tmp_path, steps=plan, use_validation=False, **tiny["vit"])
     net = read_model(run.model_path).net
@@ -137,13 +145,13 @@ def test_a_head_on_pooled_patches_predicts_as_it_validated(
 
 @pytest.mark.usefixtures("one_fold")
 def test_steps_share_the_frozen_blocks_output_and_never_anothers(hard, tiny, tmp_path, monkeypatch):
-    encoded, encode = [], PrefixInputs._encode
-    monkeypatch.setattr(
-        PrefixInputs, "_encode", lambda self, x: encoded.append(len(x)) or encode(self, x)
+    encoded, compute = [], Encoder._compute
+    monkeypatch.setattr(Encoder, "_compute", lambda s, x: encoded.append(len(x)) or compute(s, x))
+    plan = [*STEPS, "ce blocks=1 cached_views=1", "probe blocks=1", "probe size=48"]
+    fieldmark.train(
+        hard, tmp_path, steps=plan, use_validation=False, score_test=False, **tiny["vit"]
     )
-    plan = [*STEPS, "probe blocks=1 cached_views=1", "probe blocks=2 cached_views=1 size=48"]
-    fieldmark.train(hard, tmp_path, steps=plan, use_validation=False, **tiny["vit"])
-    assert sum(encoded) == 30 + 24 + 30 + 30
+    assert sum(encoded) == 30 + 24 + 30 + 0 + 30
 
 
 @pytest.mark.usefixtures("one_fold", "tuning_wins")
@@ -188,12 +196,12 @@ def test_with_a_rate_the_validation_photos_are_not_learnt(photos, tiny, tmp_path
 
 
 @pytest.mark.parametrize("method", ["auto", "probe"])
-def test_unknown_is_set_on_held_out_photos_and_finds_a_stranger(method, tiny, tmp_path):
+def test_unknown_is_set_on_held_out_photos_and_finds_an_unseen_class(method, tiny, tmp_path):
     data = write_set(tmp_path / "data", train=40, test=30)
     run = fieldmark.train(data, tmp_path / "run", method=method, **tiny["cnn"])
     bundle, saved = read_model(run.model_path), load_file(run.folder / "outputs.safetensors")
     unseen = bundle.ood_score(saved["test.features"].float(), saved["test.logits"])
-    held_out = torch.tensor(bundle.calibration.familiarities)
+    held_out = torch.tensor(bundle.calibration.ood_scores)
     assert held_out.quantile(0.1) < unseen.median() < held_out.quantile(0.9)
     assert bundle.calibration.is_unknown(unseen).double().mean() < 0.2
     stripes = np.indices((40, 40, 3)).sum(0) // 5 % 2 * 255
@@ -214,6 +222,8 @@ def test_one_photo_a_class_gives_a_probe(photos, tiny, tmp_path):
         ({"budget": "5m", "method": "ce"}, "--budget is for --method auto"),
         ({"blocks": "all"}, "Give blocks a number"),
         ({"steps": ["probe", "ce 3"]}, "METHOD KEY=VALUE"),
+        ({"adapter": "all"}, "Give blocks a number"),
+        ({"steps": ["probe", "ce agr=3"]}, "Unknown option"),
         ({"steps": ["auto"]}, "cannot be auto"),
     ],
 )
@@ -221,3 +231,38 @@ def test_a_wrong_request_is_refused_before_any_work(settings, message, photos, t
     with pytest.raises(FieldmarkError, match=message):
         fieldmark.train(photos, tmp_path / "run", **tiny["vit"], **settings)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.usefixtures("one_fold")
+def test_with_stored_features_the_first_model_waits_for_no_timing_or_encoding(
+    hard, tiny, tmp_path, monkeypatch
+):
+    fieldmark.train(hard, tmp_path / "probe", method="probe", **tiny["vit"])
+    events, measure, compute = [], clock.measure_speed, Encoder._compute
+    monkeypatch.setattr(clock, "measure_speed", lambda *a: events.append("timed") or measure(*a))
+    monkeypatch.setattr(Encoder, "_compute", lambda *a: events.append("encoded") or compute(*a))
+
+    class Saves(fieldmark.Callback):
+        def on_model_saved(self, path):
+            events.append(fieldmark.load(path).classes)
+
+    run = fieldmark.train(hard, tmp_path / "auto", callback=Saves(), **tiny["vit"])
+    assert events[:2] == [["blue", "green", "red"], "timed"]
+    assert [each.method for each in run.plan.stages] == ["probe", "protoreg-lp"]
+
+
+@pytest.mark.usefixtures("one_fold")
+@pytest.mark.parametrize("from_its_config", [False, True])
+def test_stopped_after_the_probe_it_still_plans_the_tuning(from_its_config, hard, tiny, tmp_path):
+    class Stop(fieldmark.Callback):
+        def on_model_saved(self, path):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fieldmark.train(hard, tmp_path, callback=Stop(), **tiny["vit"])
+    given = {"config": tmp_path / "config.toml"} if from_its_config else tiny["vit"]
+    plan = fieldmark.train(hard, tmp_path, **given).plan
+    assert ([each.method for each in plan.stages], plan.is_open) == (
+        ["probe", "protoreg-lp"],
+        False,
+    )

@@ -9,6 +9,7 @@ import typer
 
 import fieldmark
 from fieldmark.cli import (
+    cache,
     checking,
     experiments,
     explaining,
@@ -42,6 +43,7 @@ for command in (
     listing.methods,
     *experiments.COMMANDS,
     *reproducing.COMMANDS,
+    cache.cache,
     training.demo,
 ):
     app.command()(command)

@@ -19,15 +19,17 @@ _ROUNDING = 1e-9  # 1 - 0.9 is a little less than a tenth
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
+    """A temperature, and split-conformal thresholds for the prediction set and the unknown flag."""
+
     photos: int = 0  # that it was fitted on
     temperature: float = option(1.0, "divides the logits", above=0)
     coverage: float = COVERAGE
     unknown_rate: float = UNKNOWN_RATE
     candidate_floor: float | None = None  # None: too few photos to set one
     unknown_below: float | None = None  # likewise
-    # Of the held-out photos, in rising order, so that other rates can be chosen. Not in format 1.
-    truths: tuple[float, ...] = ()  # the probability of the true class
-    familiarities: tuple[float, ...] = ()
+    # Of the held-out photos, sorted, so that other rates can be chosen. Not in format 1.
+    conformity_scores: tuple[float, ...] = ()  # the probability of the true class
+    ood_scores: tuple[float, ...] = ()
     added_classes: int = 0  # since it was fitted
 
     def probabilities(self, logits: Tensor) -> Tensor:
@@ -40,7 +42,7 @@ class Calibration:
         """
         if self.candidate_floor is None:
             return (ranked.cumsum(1) < self.coverage).sum(1) + 1
-        return (ranked >= self.candidate_floor).sum(1).clamp_min(0 if self.truths else 1)
+        return (ranked >= self.candidate_floor).sum(1).clamp_min(0 if self.conformity_scores else 1)
 
     def is_unknown(self, ood_score: Tensor) -> Tensor:
         return ood_score < (-math.inf if self.unknown_below is None else self.unknown_below)
@@ -55,21 +57,21 @@ class Calibration:
             raise FieldmarkError(
                 f"unknown_rate must be at least 0 and below 1, such as 0.05, not {unknown_rate:g}."
             )
-        if self.photos and not self.truths:
+        if self.photos and not self.conformity_scores:
             if (coverage, unknown_rate) == (self.coverage, self.unknown_rate):
                 return self
             raise FieldmarkError(
                 "This model is of format 1, whose coverage and unknown rate are fixed. "
                 "Leave them out, or train it again."
             )
-        floor = _low_quantile(self.truths, 1 - coverage)
+        floor = _low_quantile(self.conformity_scores, 1 - coverage)
         return replace(
             self,
             coverage=coverage,
             unknown_rate=unknown_rate,
             # A class that is as likely as the coverage asked for is never ruled out.
             candidate_floor=None if floor is None else min(floor, coverage),
-            unknown_below=_low_quantile(self.familiarities, unknown_rate),
+            unknown_below=_low_quantile(self.ood_scores, unknown_rate),
         )
 
     def notes(self) -> list[str]:
@@ -110,15 +112,15 @@ def calibrate(logits: Tensor, labels: Tensor, ood_score: Tensor | None = None) -
     return Calibration(
         photos=photos,
         temperature=temperature,
-        truths=tuple(sorted(probabilities.gather(1, labels[:, None])[:, 0].tolist())),
-        familiarities=tuple(sorted(ood_score.tolist())),
+        conformity_scores=tuple(sorted(probabilities.gather(1, labels[:, None])[:, 0].tolist())),
+        ood_scores=tuple(sorted(ood_score.tolist())),
     ).at()
 
 
-def _low_quantile(rising: Sequence[float], rate: float) -> float | None:
+def _low_quantile(sorted_scores: Sequence[float], rate: float) -> float | None:
     """A value that a new draw falls below with probability at most `rate`, if there is one."""
-    rank = min(math.floor(rate * (len(rising) + 1) + _ROUNDING), len(rising))
-    return rising[rank - 1] if rank else None
+    rank = min(math.floor(rate * (len(sorted_scores) + 1) + _ROUNDING), len(sorted_scores))
+    return sorted_scores[rank - 1] if rank else None
 
 
 def _fewest_photos(rate: float) -> int:

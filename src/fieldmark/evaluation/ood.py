@@ -1,9 +1,9 @@
-"""How much a photo looks like one of the classes, from the class prototypes."""
+"""Out-of-distribution detection, from the class prototypes."""
 
 from torch import Tensor
 from torch.nn.functional import normalize
 
-# Distance finds photos of other things; a little of the head's doubt helps with look-alikes.
+# Distance finds photos of other things; the head's confidence helps a little with look-alikes.
 # Stored thresholds rest on this formula, so a change needs a new format of the model file.
 _CONFIDENCE_POWER = 0.2
 

@@ -21,7 +21,7 @@ from fieldmark.inference.scoring import labelled_outputs
 from fieldmark.models.devices import choose_device
 from fieldmark.models.net import Net
 from fieldmark.progress import logger
-from fieldmark.runs.files import unwritable, user_path
+from fieldmark.runs.files import check_outside, user_path
 from fieldmark.runs.folder import MODEL
 
 
@@ -36,9 +36,23 @@ def add(
     device: str = "auto",
     quiet: bool = False,
 ) -> Path:
-    """Write a copy of `model` that also knows the new classes in `data`; return its file.
+    """Write a copy of a model that also knows new classes, without its training data.
 
-    `out` is a new .safetensors file, or a new folder for one. Test photos in `data` are not used.
+    Args:
+        model: A run folder or its model.safetensors.
+        data: Photos of the new classes, as `train` reads them. Test photos are not used.
+        out: A new .safetensors file, or a new folder for one.
+        image_column: A table's column of photos.
+        label_column: A table's column of labels.
+        skip_unreadable: Go on without photos that cannot be read.
+        device: auto, cpu, mps, cuda or cuda:N.
+        quiet: Log nothing.
+
+    Returns:
+        The new model file.
+
+    Example:
+        >>> fieldmark.add("runs/moths", "new-species/", "moths-2.safetensors")
     """
     with progress.quiet_logging(quiet):
         target = _target(user_path(out), user_path(data))
@@ -50,18 +64,14 @@ def add(
         dataset = read_dataset(user_path(data), image_column, label_column)
         samples = _new_samples(dataset, bundle.classes)
         names = list(dict.fromkeys(sample.label for sample in samples))
-        encoder = Model(bundle, choose_device(device))
-        _, features, labels = labelled_outputs(encoder, dataset.root, samples, skip_unreadable)
+        loaded = Model(bundle, choose_device(device))
+        _, features, labels = labelled_outputs(loaded, dataset.root, samples, skip_unreadable)
         labels = labels - len(bundle.classes)
         if len(labels.unique()) < len(names):
             raise FieldmarkError(
                 f"A new class in {dataset.root} has no readable photo. Replace those named above."
             )
         extended = with_classes(bundle, names, features, labels)
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise unwritable(target, error) from error
         write_model(target, extended)
         logger.info(
             f"Added {pluralise(len(names), 'class')} from {pluralise(len(labels), 'photo')}: "
@@ -97,11 +107,7 @@ def with_classes(
 
 
 def _target(out: Path, data: Path) -> Path:
-    if data.is_dir() and out.resolve().is_relative_to(data.resolve()):
-        raise FieldmarkError(
-            f"{out} lies inside the data folder {data}, which fieldmark never writes to. "
-            "Give --out a place outside it."
-        )
+    check_outside(out, data)
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise FieldmarkError(f"{out} exists, and adding replaces nothing. Give --out a new name.")
     return out if out.suffix.lower() == ".safetensors" else out / MODEL

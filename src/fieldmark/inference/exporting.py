@@ -10,7 +10,7 @@ from fieldmark.inference.model import load
 from fieldmark.inference.onnx_file import write_onnx
 from fieldmark.inference.timm_folder import write_timm
 from fieldmark.progress import logger
-from fieldmark.runs.files import unwritable, user_path
+from fieldmark.runs.files import user_path
 
 
 def export(
@@ -22,9 +22,21 @@ def export(
     unknown_rate: float = UNKNOWN_RATE,
     quiet: bool = False,
 ) -> list[Path]:
-    """Write the classifier as the file `onnx`, its backbone as the folder `timm`, or both.
+    """Write a model for other runtimes. A file appears only once it has given PyTorch's outputs.
 
-    Each appears only once it has been loaded back and gave PyTorch's outputs. Returns their paths.
+    Args:
+        model: A run folder or its model.safetensors.
+        onnx: The file for the whole classifier.
+        timm: The folder for the backbone, which timm loads.
+        coverage: How often the ONNX file's `candidates` should hold the true class.
+        unknown_rate: How often it may flag a photo of a known class as `unknown`.
+        quiet: Log nothing.
+
+    Returns:
+        The paths that were written.
+
+    Example:
+        >>> fieldmark.export("runs/moths", onnx="moths.onnx")
     """
     file, folder = (None if path is None else user_path(path) for path in (onnx, timm))
     targets = [path for path in (folder, file) if path]
@@ -37,11 +49,6 @@ def export(
     if folder and folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise FieldmarkError(f"{folder} exists and is not an empty folder. Give --timm a new name.")
     loaded = load(model, device="cpu", coverage=coverage, unknown_rate=unknown_rate)
-    for target in targets:
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise unwritable(target, error) from error
     with progress.quiet_logging(quiet):
         if folder:
             write_timm(folder, loaded.bundle)

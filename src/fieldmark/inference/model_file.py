@@ -24,16 +24,19 @@ from fieldmark.runs.folder import IDENTITY, MODEL
 FORMAT = 2  # 1 has no prototypes and no held-out scores
 _HEADER_KEY = "fieldmark"
 _PROTOTYPES = "prototypes"
+_STORED_KEYS = {"conformity_scores": "truths", "ood_scores": "familiarities"}  # of the calibration
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelBundle:
+    """What a model file holds."""
+
     net: Net
     classes: tuple[str, ...]
     preprocessing: Preprocessing
     calibration: Calibration
     method: str  # for the reader only: loading never imports it
-    # (C, D), class means of the head's input. With them, calibrate on `ood.familiarity`.
+    # (C, D), class means of the head's input. Format 1 has none.
     prototypes: Tensor | None = None
 
     def ood_score(self, features: Tensor, logits: Tensor) -> Tensor:
@@ -52,7 +55,7 @@ def write_model(path: Path, bundle: ModelBundle) -> None:
         "backbone": asdict(net.backbone.spec),
         "neck": None if net.neck is None else net.neck.config,
         "preprocessing": asdict(bundle.preprocessing),
-        "calibration": asdict(bundle.calibration),
+        "calibration": {_STORED_KEYS.get(k, k): v for k, v in asdict(bundle.calibration).items()},
     }
     tensors = net.state_dict()
     if bundle.prototypes is not None:
@@ -82,7 +85,14 @@ def read_model(path: Path) -> ModelBundle:
         ) from error
     try:
         return _rebuild(header, weights)
-    except (FieldmarkError, ValueError, LookupError, TypeError, RuntimeError) as error:
+    except (
+        FieldmarkError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RuntimeError,
+    ) as error:
         cause = str(error).partition("\n")[0].rstrip(".: ")
         raise FieldmarkError(
             f"The model {path} is damaged, or needs a newer timm ({cause}). Copy it again."
@@ -125,11 +135,13 @@ def _rebuild(header: dict[str, Any], weights: dict[str, Tensor]) -> ModelBundle:
     preprocessing = parse_options(Preprocessing, header["preprocessing"])
     if preprocessing.size != backbone.spec.size:
         raise ValueError("its two input sizes differ")
+    field_of = {stored: name for name, stored in _STORED_KEYS.items()}
+    calibration = {field_of.get(key, key): value for key, value in header["calibration"].items()}
     return ModelBundle(
         net=net.float().eval().requires_grad_(False),
         classes=classes,
         preprocessing=preprocessing,
-        calibration=parse_options(Calibration, header["calibration"]),
+        calibration=parse_options(Calibration, calibration),
         method=header["method"],
         prototypes=None if prototypes is None else prototypes.float(),
     )

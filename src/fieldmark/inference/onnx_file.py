@@ -74,7 +74,7 @@ def write_onnx(path: Path, bundle: ModelBundle) -> float:
 
 
 def _convert(bundle: ModelBundle, example: Tensor) -> Any:
-    with _hushed():
+    with _without_warnings():
         program = torch.onnx.export(
             _Classifier(bundle).eval(),
             (example,),
@@ -149,7 +149,7 @@ def _for_one_size(net: Net) -> Net:
 
 
 @contextmanager
-def _hushed() -> Iterator[None]:
+def _without_warnings() -> Iterator[None]:
     """The exporter warns of its own internals; the check that follows says if the file is good."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)

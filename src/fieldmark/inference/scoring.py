@@ -35,9 +35,23 @@ def evaluate(
     skip_unreadable: bool = False,
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """count, top1, top5, balanced and ece on DATA's test split, or all of it if it has no splits.
+    """Score a model on the test split of `data`, or on all of it if it has no splits.
 
     Classes match by name. A photo of a class that the model lacks counts as wrong.
+
+    Args:
+        model: A loaded model, a run folder or its model.safetensors.
+        data: Labelled photos, in any layout that `train` reads.
+        image_column: A table's column of photos.
+        label_column: A table's column of labels.
+        skip_unreadable: Go on without photos that cannot be read.
+        quiet: Log nothing.
+
+    Returns:
+        `count`, and `top1`, `top5`, `balanced` and `ece` as fractions.
+
+    Example:
+        >>> fieldmark.evaluate("runs/moths", "other-site/")["top1"]
     """
     with progress.quiet_logging(quiet):
         dataset = read_dataset(Path(data), image_column=image_column, label_column=label_column)

@@ -32,6 +32,7 @@ def write_timm(folder: Path, bundle: ModelBundle) -> None:
     backbone = bundle.net.backbone
     weights = {name: tensor.contiguous() for name, tensor in backbone.model.state_dict().items()}
     try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
             partial = Path(scratch)
             write_json(partial / "config.json", _config(bundle))

@@ -16,7 +16,8 @@ def choose_device(name: str = "auto") -> torch.device:
     """auto, cpu, mps, cuda or cuda:N."""
     name = name.strip().lower()
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    present = ["cuda"] * (gpus > 0) + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    kinds = {"cuda": gpus > 0, "mps": torch.backends.mps.is_available(), "cpu": True}
+    present = [kind for kind, is_present in kinds.items() if is_present]
     if name == "auto":
         return torch.device(present[0])
     present += [f"cuda:{index}" for index in range(gpus)]
@@ -28,7 +29,7 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def to_device(module: nn.Module, device: torch.device) -> None:
-    """Move it there, channels-last."""
+    """Move a module in place, with its convolutions channels-last."""
     module.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 

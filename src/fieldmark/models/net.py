@@ -7,7 +7,16 @@ from fieldmark.parts.front_door import FrontDoor
 
 
 class Net(nn.Module):
-    """A backbone and a linear head, with Concept-Tuning's attention between them if it is used."""
+    """A backbone and a linear head, with Concept-Tuning's attention between them if it is used.
+
+    Args:
+        backbone: Turns images into features.
+        head: Turns features into logits.
+        neck: Pools the backbone's feature map, in place of the backbone's own pooling.
+
+    Example:
+        >>> logits = net.head(net.features(batch.images))  # the same as net(batch.images)
+    """
 
     def __init__(self, backbone: Backbone, head: nn.Linear, neck: FrontDoor | None = None) -> None:
         super().__init__()
@@ -22,4 +31,5 @@ class Net(nn.Module):
         return self.neck(self.backbone.encode(images).map)
 
     def forward(self, images: Tensor) -> Tensor:
+        """(B, 3, H, W) -> the logits (B, C)."""
         return self.head(self.features(images))

@@ -20,7 +20,19 @@ _STAMP = ".drawn-by-fieldmark"
 
 
 def demo(out: str | PathLike[str], *, quiet: bool = False, **settings: Any) -> Run:
-    """Draw look-alike birds into out/pictures, train into out/run, and label some test pictures."""
+    """Draw look-alike birds, train on them, and label some that were held out.
+
+    Args:
+        out: The folder for `pictures` and `run`.
+        quiet: Log nothing.
+        **settings: Any argument of `train`. Without a method, the budget is a minute.
+
+    Returns:
+        The finished run.
+
+    Example:
+        >>> fieldmark.demo("runs/demo").metrics["test"]["top1"]
+    """
     pictures = user_path(out) / "pictures"
     with progress.quiet_logging(quiet):
         logger.info(f"Drawing {len(MARKS)} look-alike birds. These are drawings, not photos.")
@@ -43,7 +55,6 @@ def _draw_all(folder: Path) -> None:
         (folder / _STAMP).touch()
         for split, count in PICTURES.items():
             for mark in MARKS:
-                (folder / split / mark).mkdir(parents=True, exist_ok=True)
                 for number in range(count):
                     write_bytes(folder / split / mark / f"{number:02}.jpg", draw_bird(mark, rng))
     except OSError as error:

@@ -52,8 +52,8 @@ class Budgeted:
         self.plan = Plan.from_steps(self.options.steps, self.options.final_epochs)
         for record in self.plan.stages:
             self._stage(record)  # a bad one is refused before any work
-        is_chosen = config.explicit.keys() & {"blocks", "adapter"} and not self.plan.stages
-        if is_chosen and config.model.blocks == "all":
+        is_chosen = "blocks" in config.explicit or config.model.adapter == "all"
+        if is_chosen and config.model.blocks == "all" and not self.plan.stages:
             raise FieldmarkError("auto tunes top blocks. Give blocks a number, or name a --method.")
 
     def run(self) -> FitResult:

@@ -1,36 +1,30 @@
 import math
+import pickle
 import re
 import tomllib
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import pytest
-from fieldmark.training.recipes import NAMED, Recipe, recipe_for
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fieldmark import FieldmarkError
-from fieldmark.config.overrides import Request, merge
-from fieldmark.config.settings import Settings
-from fieldmark.options import field_names
+from fieldmark import FieldmarkError, Method, option
+from fieldmark.config import recipes, run_config
+from fieldmark.config.overrides import SETTINGS, merge_overrides
+from fieldmark.config.recipes import NAMED
 from fieldmark.runs.config_file import config_text
 
 
-def resolve(config=None, recipe_of_weights=None, **flags):
-    given = merge(config, {"data": "photos", **flags})
-    return Request(given=given, out=Path(), overwrite=False, quiet=True).resolve(recipe_of_weights)
+def resolve(config=None, **flags):
+    return run_config.resolve(merge_overrides(config, {"data": "photos", **flags}))
 
 
 def test_flags_beat_the_config_which_beats_the_recipe(tmp_path):
     config = tmp_path / "mine.toml"
     config.write_text("epochs = 3\nlr = 0.5\n[options]\naggr_weight = 2\nsep_weight = 3")
-    recipe = Recipe({"epochs": 9, "lr": 9, "head_lr": 9})
-    resolved = resolve(config, recipe, method="protoreg-lp", lr="0.25", sep_weight="4")
-    assert (resolved.settings.head_lr, resolved.settings.epochs, resolved.settings.lr) == (
-        9,
-        3,
-        0.25,
-    )
+    resolved = resolve(config, method="protoreg-lp", lr="0.25", sep_weight="4")
+    assert (resolved.model.blocks, resolved.optim.epochs, resolved.optim.lr) == (2, 3, 0.25)
     assert (resolved.options.aggr_weight, resolved.options.sep_weight) == (2, 4)
 
 
@@ -45,7 +39,7 @@ def test_a_config_as_people_type_it_reads_as_a_clean_one(tmp_path):
 def test_another_method_leaves_the_configs_options_behind(tmp_path):
     config = tmp_path / "config.toml"
     config.write_text('method = "protoreg"\nepochs = 3\n[options]\naggr_weight = 2')
-    assert resolve(config, method="ce").settings.epochs == 3
+    assert resolve(config, method="ce").optim.epochs == 3
     assert resolve(config, method="ProtoReg").options.aggr_weight == 2
 
 
@@ -62,6 +56,9 @@ def test_another_method_leaves_the_configs_options_behind(tmp_path):
         ({"lr": "nan"}, "lr must be a number"),
         ({"lr": "0,1"}, "lr must be a number"),
         ({"rate": 15}, "rate must be above 0 and at most 1"),
+        ({"adapter": "lorra"}, "adapter must be 'all' or 'top-blocks'"),
+        ({"probe_solver": "svm"}, "probe_solver must be 'exact' or 'epochs' or 'lda'"),
+        ({"probe_solver": "lda"}, "needs a bias"),
         ({"refine": "bank"}, "refine must be 'learn' or 'none'"),
     ],
 )
@@ -100,36 +97,74 @@ def test_any_value_survives_the_config_file(value):
 
 
 def test_the_papers_recipe_replaces_that_of_the_weights():
-    dinov2 = recipe_for("dinov2-small", is_transformer=True)
-    resolved = resolve(None, dinov2, recipe="protoreg-paper")
+    assert resolve(recipe="protoreg-paper", backbone="dinov2-small").model.blocks == "all"
+    resolved = resolve(recipe="protoreg-paper")
     paper = {"method": "protoreg", "backbone": "resnet50.tv_in1k", "optimizer": "sgd", "lr": 1e-3}
     paper |= {"head_lr": 1e-2, "weight_decay": 1e-4, "batch_size": 64, "epochs": 100, "warmup": 0}
     paper |= {"schedule": "cosine", "momentum": 0.9, "blocks": "all", "eval_crop": 0.875}
-    assert paper.items() <= asdict(resolved.settings).items()
+    assert paper.items() <= resolved.settings().items()
 
 
 @pytest.mark.parametrize("name", NAMED)
 def test_every_recipe_fits_the_methods_that_it_names(name):
     for method, values in NAMED[name].methods.items():
         resolved = resolve(recipe=name, method=method)
-        assert values.items() <= (asdict(resolved.settings) | asdict(resolved.options)).items()
+        assert values.items() <= (resolved.settings() | asdict(resolved.options)).items()
 
 
 def test_the_docs_list_every_setting():
     page = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
-    assert set(field_names(Settings)) <= set(re.findall(r"`(\w+)`", page))
+    assert SETTINGS.keys() <= set(re.findall(r"`(\w+)`", page))
 
 
-def test_what_follows_from_a_changed_choice_is_not_kept(tmp_path):
+def test_what_follows_from_a_changed_choice_is_not_kept(tiny, tmp_path):
     config = tmp_path / "config.toml"
-    stored = {"method": "probe", "blocks": 0, "size": 32, "decode_side": 48, "recipe": None}
-    config.write_text(config_text(stored | {"backbone": "a.pt", "architecture": "resnet18"}, {}))
-    assert resolve(config, method="ce").settings.blocks == "all"
-    assert resolve(config, size=96).settings.decode_side is None
-    assert resolve(config, size="32").settings.decode_side == 48
-    assert resolve(config, backbone="resnet50").settings.architecture is None
+    stored = {"method": "probe", "blocks": 0, "size": 32, "decode_side": 40, "recipe": None}
+    config.write_text(
+        config_text(stored | {key: tiny["cnn"][key] for key in ("backbone", "architecture")}, {})
+    )
+    assert resolve(config, method="ce").model.blocks == "all"
+    assert resolve(config, size=96).transform.decode_side == 144
+    assert resolve(config, size="32").transform.decode_side == 40
+    assert resolve(config, backbone="resnet50").model.architecture is None
     with pytest.raises(FieldmarkError, match="Leave out --config or --recipe"):
         resolve(config, recipe="protoreg-paper")
     config.write_text('method = "ce"\nblocks = 2')
-    assert resolve(config, method="scratch").settings.blocks == "all"
-    assert resolve(config, method="bss").settings.blocks == 2
+    assert resolve(config, method="scratch").model.blocks == "all"
+    assert resolve(config, method="bss").model.blocks == 2
+
+
+def test_resolving_downloads_nothing_and_survives_pickling(monkeypatch):
+    monkeypatch.setattr("fieldmark.models.hub.fetch", lambda *_: pytest.fail("fetched weights"))
+    config = resolve(method="bss", backbone="facebook/dinov2-large", size=100, k=2)
+    assert (config.model.backbone, config.model.size) == ("dinov2-large", 98)
+    assert pickle.loads(pickle.dumps(config)) == config
+    assert config.updated(k=3).options.k == 3
+
+
+def test_the_fingerprint_follows_what_decides_the_result_and_not_its_spelling(monkeypatch):
+    def fingerprint(photos="digest", **flags):
+        return resolve(**{"method": "bss", "recipe": "protoreg-paper"} | flags).fingerprint(photos)
+
+    plain = fingerprint()
+    same = [{"method": "BSS"}, {"lr": "1e-3"}, {"bss.k": 1}, {"data": "moved", "device": "cpu"}]
+    assert {fingerprint(**each) for each in same} == {plain}
+    other = [{}, {"photos": "other"}, {"lr": 0.1}, {"k": 2}, {"seed": 1}, {"precision": "fp32"}]
+    assert len({fingerprint(**each) for each in other}) == len(other)
+    monkeypatch.setitem(recipes.NAMED["protoreg-paper"].settings, "lr", 0.5)
+    assert fingerprint() != plain
+
+
+def test_a_setting_that_was_added_later_breaks_no_method_and_no_identity():
+    @dataclass(frozen=True)
+    class OwnOptions:
+        adapter: int = option(1, "written before there was a setting of this name")
+
+    own = type("Own", (Method,), {"Options": OwnOptions})
+    config = resolve(method=own, adapter=5)
+    assert (config.options.adapter, config.model.adapter) == (5, None)
+    assert "adapter" not in resolve(method="ce").identity("")
+    assert resolve(method="ce", adapter="all").identity("").items() >= {
+        ("adapter", "all"),
+        ("blocks", "all"),
+    }
