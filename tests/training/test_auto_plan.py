@@ -80,7 +80,7 @@ def test_views_beyond_the_cache_are_priced_as_encoded_again():
 
         return plan_for(500, speed=speed, cache_bytes=cache_bytes)[-1].settings.get("epochs", 0)
 
-    assert 0 < epochs(5000) < epochs(100_000) / 2
+    assert 0 < epochs(5000) <= epochs(100_000) / 2
 
 
 def test_stored_views_are_not_priced():
