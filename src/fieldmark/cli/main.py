@@ -1,5 +1,7 @@
 """The `fieldmark` command."""
 
+import atexit
+import gc
 import io
 import sys
 import warnings
@@ -68,6 +70,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # any class or file name can be printed
     warnings.filterwarnings("ignore", r"Image size \(\d+ pixels\)")  # we have our own limit
+    # Importing torch makes a million lasting objects, which the collector would scan many times,
+    # and once more at exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="fieldmark")
     except (FieldmarkError, OSError) as error:  # an OSError names its file and cause itself

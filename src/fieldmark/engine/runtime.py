@@ -1,34 +1,26 @@
-"""Devices, precision and ranks, through Lightning Fabric."""
+"""A run's device, precision and ranks."""
 
 import math
-import multiprocessing
 import os
 import shutil
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
-from lightning_fabric import Fabric
-from lightning_fabric.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
-from lightning_fabric.strategies import DDPStrategy
 from torch import Tensor
-from torch.multiprocessing import ProcessRaisedException
 
 from fieldmark import progress
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.devices import choose_device, has_bf16, keep_freed_memory
 from fieldmark.options import option
 from fieldmark.parts.ranks import all_gather
+
+if TYPE_CHECKING:
+    from lightning_fabric import Fabric
 
 T = TypeVar("T")
 
@@ -59,12 +51,13 @@ class RuntimeConfig:
 class Runtime:
     """One process's device and precision, and its way to the other ranks."""
 
-    def __init__(self, fabric: Fabric, config: RuntimeConfig) -> None:
+    def __init__(self, config: RuntimeConfig, fabric: "Fabric | None" = None) -> None:
         precision, where = config.precision, config.augment_on
-        self.fabric = fabric
-        self.device = fabric.device
-        self.rank = fabric.global_rank
-        self.ranks = fabric.world_size
+        self.fabric = fabric  # only with several processes
+        self.device = fabric.device if fabric else choose_device(config.device)
+        if self.device == torch.device("cuda"):  # threads and tensors need it to name its GPU
+            self.device = torch.device("cuda", 0)
+        self.rank, self.ranks = (fabric.global_rank, fabric.world_size) if fabric else (0, 1)
         self.bf16 = has_bf16(self.device) if precision == "auto" else precision == "bf16"
         self.augments = self.device.type == "cuda" if where == "auto" else where == "device"
         self._compile = config.compile
@@ -81,8 +74,7 @@ class Runtime:
         return self.device.type == "cuda" and photos >= _WORTH_COMPILING and has_tools
 
     def autocast(self) -> AbstractContextManager[Any]:
-        # Not Fabric's precision plug-in, which would also round the inputs to 16 bits. No cache:
-        # a weight first cast in a pass without gradient would get none in the next pass.
+        # No cache: a weight first cast in a pass without gradient would get none in the next.
         return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
 
     def put(self, tensor: Tensor) -> Tensor:
@@ -99,6 +91,8 @@ class Runtime:
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on the first rank alone; every rank gets its result or its refusal."""
+        if self.fabric is None:
+            return action()
         outcome: Any = None
         if self.rank == 0:
             try:
@@ -113,39 +107,28 @@ class Runtime:
 
 def launch(config: RuntimeConfig, job: Callable[[Runtime], T]) -> T:
     """Run `job` on every rank. With several it must be picklable, and its result small."""
-    fabric = _fabric(config)
-    # Only a traceback's text would come back from a spawned process, so it sends its error here.
-    is_spawned = fabric.world_size > 1 and isinstance(_cluster(1)[0], LightningEnvironment)
-    errors = multiprocessing.get_context("spawn").SimpleQueue() if is_spawned else None
-    try:
-        return fabric.launch(partial(_run, job=job, config=config, errors=errors))
-    except ProcessRaisedException:
-        if errors is None or errors.empty():
-            raise
-        raise errors.get() from None
+    device, (launcher, nodes, devices) = choose_device(config.device), _cluster(config.devices)
+    if nodes * devices == 1:
+        return _run(job, config, None)
+    # Fabric can take longer to import than a run on stored features takes in all.
+    from fieldmark.engine.distributed import launch_ranks
+
+    return launch_ranks(device, launcher, nodes, devices, partial(_run, job, config))
 
 
-def _run(fabric: Fabric, job: Callable[[Runtime], T], config: RuntimeConfig, errors: Any) -> T:
-    runtime = Runtime(fabric, config)
+def _run(job: Callable[[Runtime], T], config: RuntimeConfig, fabric: "Fabric | None") -> T:
+    runtime = Runtime(config, fabric)
     kernels = _fast_kernels(runtime.device, tf32=config.precision == "tf32")
     try:
-        with progress.quiet_logging(runtime.rank > 0), kernels, warnings.catch_warnings():
-            # Its replacement is newer than our oldest torch.
-            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
-            try:
-                return job(runtime)
-            except RuntimeError as error:
-                if not _is_out_of_memory(error):
-                    raise
-                raise FieldmarkError(
-                    "The device ran out of memory. Add --accumulate 2 (or more) to resume with the "
-                    "same batch size, or start again with --overwrite and a lower --batch-size or "
-                    "--size."
-                ) from error
-    except FieldmarkError as error:
-        if errors is not None:
-            errors.put(error)
-        raise
+        with progress.quiet_logging(runtime.rank > 0), kernels:
+            return job(runtime)
+    except RuntimeError as error:
+        if not _is_out_of_memory(error):
+            raise
+        raise FieldmarkError(
+            "The device ran out of memory. Add --accumulate 2 (or more) to resume with the same "
+            "batch size, or start again with --overwrite and a lower --batch-size or --size."
+        ) from error
 
 
 def _is_out_of_memory(error: RuntimeError) -> bool:
@@ -165,46 +148,22 @@ def _fast_kernels(device: torch.device, tf32: bool) -> Iterator[None]:
     if tf32:
         torch.backends.cuda.matmul.fp32_precision = "tf32"
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        is_cuda = device.type == "cuda"
+        current = torch.cuda.device(device) if is_cuda else nullcontext()
+        with current, torch.random.fork_rng([device] if is_cuda else []):
             yield
     finally:
         torch.backends.cudnn.benchmark = benchmark
         torch.backends.cuda.matmul.fp32_precision = products
 
 
-def _fabric(config: RuntimeConfig) -> Fabric:
-    device = choose_device(config.device)
-    cluster, nodes, devices = _cluster(config.devices)
-    if nodes * devices == 1:
-        one = 1 if device.index is None else [device.index]
-        return Fabric(accelerator=device.type, devices=one, plugins=[LightningEnvironment()])
-    present = torch.cuda.device_count() if device.type == "cuda" else 1
-    if device.type != "cpu" and (devices > present or device.index is not None):
-        raise FieldmarkError(
-            f"{devices} devices were asked for, but '{device}' offers "
-            f"{present if device.index is None else 1}. Lower --devices, or change --device."
-        )
-    strategy = DDPStrategy(
-        start_method="spawn" if isinstance(cluster, LightningEnvironment) else "popen",
-        find_unused_parameters=True,
-        broadcast_buffers=False,  # methods keep their own in step; queues are too large to send
-    )
-    return Fabric(
-        accelerator=device.type,
-        devices=devices,
-        num_nodes=nodes,
-        strategy=strategy,
-        plugins=[cluster],
-    )
-
-
-def _cluster(devices: int) -> tuple[ClusterEnvironment, int, int]:
-    """Who starts the processes, on how many nodes, and how many on each."""
-    if TorchElasticEnvironment.detect():
+def _cluster(devices: int) -> tuple[str | None, int, int]:
+    """The launcher that started this process, if any; the nodes; and the processes on each."""
+    if torch.distributed.is_available() and torch.distributed.is_torchelastic_launched():
         per_node = int(os.environ["LOCAL_WORLD_SIZE"])
-        return TorchElasticEnvironment(), int(os.environ["WORLD_SIZE"]) // per_node, per_node
+        return "torchrun", int(os.environ["WORLD_SIZE"]) // per_node, per_node
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))  # srun sets it; sbatch alone does not
     if tasks > 1:
         nodes = int(os.environ["SLURM_STEP_NUM_NODES"])
-        return SLURMEnvironment(auto_requeue=False), nodes, tasks // nodes
-    return LightningEnvironment(), 1, devices
+        return "srun", nodes, tasks // nodes
+    return None, 1, devices

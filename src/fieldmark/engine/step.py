@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,18 +26,20 @@ class TrainStep:
         # A method that needs pixels may hook layers at any time, which compiled code would miss.
         if steps and not method.needs_pixels and runtime.should_compile(steps * config.batch_size):
             method.net.backbone.compile()
-        self.module = runtime.fabric.setup_module(method, move_to_device=False)
+        fabric = runtime.fabric
+        self.module: Any = fabric.setup_module(method, move_to_device=False) if fabric else method
 
     def step(self, batches: Sequence[Batch], lr_factor: float) -> dict[str, Tensor]:
         """Learn from this rank's micro-batches; return each term's mean, on the device."""
         fabric = self.runtime.fabric
         means: dict[str, Tensor] = {}
         for batch in batches:
-            is_early = self.runtime.ranks > 1 and batch is not batches[-1]
-            with fabric.no_backward_sync(self.module) if is_early else nullcontext():
+            is_last = batch is batches[-1]
+            with fabric.no_backward_sync(self.module, not is_last) if fabric else nullcontext():
                 with self.runtime.autocast():
                     terms = self.module(batch)
-                fabric.backward(self._sum(terms) / len(batches))
+                backward = fabric.backward if fabric else Tensor.backward
+                backward(self._sum(terms) / len(batches))
             for name, term in terms.items():
                 means[name] = means.get(name, 0) + term.detach() / len(batches)
         for group in self.optimiser.param_groups:

@@ -12,7 +12,6 @@ from fieldmark.config.run_config import RunConfig
 from fieldmark.data.cache import ArrayCache
 from fieldmark.data.dataset import Splits
 from fieldmark.data.digests import digest_of_splits
-from fieldmark.engine.logs import TensorBoard
 from fieldmark.engine.runtime import Runtime, launch
 from fieldmark.errors import require
 from fieldmark.progress import Callback, logger
@@ -49,6 +48,8 @@ class TrainingJob:
         with progress.quiet_logging(self.quiet), ExitStack() as stack:
             callbacks = list(self.callbacks)
             if self.config.output.tensorboard:
+                from fieldmark.engine.logs import TensorBoard
+
                 callbacks.insert(0, stack.enter_context(closing(TensorBoard(self.out))))
             stack.enter_context(
                 progress.using(progress.callbacks, [] if runtime.rank else callbacks)
