@@ -37,7 +37,13 @@ def launch_ranks(
         find_unused_parameters=True,
         broadcast_buffers=False,  # methods keep their own in step; queues are too large to send
     )
-    fabric = Fabric(device.type, strategy, devices, nodes, plugins=[clusters[launcher]()])
+    fabric = Fabric(
+        accelerator=device.type,
+        strategy=strategy,
+        devices=devices,
+        num_nodes=nodes,
+        plugins=[clusters[launcher]()],
+    )
     # Only a traceback's text would come back from a spawned process, so it sends its error here.
     errors = None if launcher else multiprocessing.get_context("spawn").SimpleQueue()
     try:

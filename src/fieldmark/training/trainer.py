@@ -45,7 +45,7 @@ class Trainer:
         self.adapter.apply(backbone)
         # With a cache, the method gets the top blocks alone, and the frozen ones' output as images.
         parts = context.split(config, backbone)
-        self._encoder, self._top = parts if parts else (None, backbone)
+        self._encoder, self._top = parts and parts[0], parts[1] if parts else backbone
 
         self._numbers = {name: number for number, name in enumerate(splits.classes)}
         sampler = _sampler(config, len(splits.train), context.runtime.ranks)
