@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
+from fieldmark.data.duplicates import close_rows
 from fieldmark.data.layouts import read_dataset
-from fieldmark.data.near_duplicates import close_rows
 from fieldmark.data.splits import make_splits
 
 PER_FOLDER, CLASSES, COPIES = 1000, 1000, 1000

@@ -6,10 +6,9 @@ from statistics import median
 from typing import NamedTuple
 
 from fieldmark.data.dataset import Dataset, Sample
-from fieldmark.data.duplicates import DuplicateSet
+from fieldmark.data.duplicates import DuplicateSet, Survey
 from fieldmark.data.layouts.table import FaultyRows
 from fieldmark.data.names import natural_key, pluralise
-from fieldmark.data.near_duplicates import Survey
 from fieldmark.errors import truncate_list
 
 # Each kind's heading, in the order of the report.

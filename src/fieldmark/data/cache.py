@@ -21,7 +21,7 @@ class _Spilled(NamedTuple):
 class ArrayCache:
     """Keeps what fits and never evicts: in shuffled epochs no policy would hit more often.
 
-    It ends with the run. What is worth keeping longer goes to the feature store too.
+    It is deleted when the run ends. `FeatureStore` is the cache that lasts across commands.
     """
 
     def __init__(self, memory_bytes: int, disk_share: float = 0.5) -> None:

@@ -1,21 +1,30 @@
 """Brings any depth, transparency and colour space to 8-bit sRGB."""
 
 import io
+import re
+import sys
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageFile
+from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 
 from fieldmark.errors import FieldmarkError
 
 # Cameras store 12 bits in 16 without saying so. White is the first level that no value exceeds.
 _WHITE_LEVELS = (255, 4095, 65535)
 
+_DEEP = re.compile(r"(RGB[AX]?|[RGBA]);16[BLN]")  # Pillow's raw modes; the letter is the byte order
+_OPPOSITE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+
 
 def to_uint8(values: NDArray[Any]) -> NDArray[np.uint8]:
     """Scale the values so that their white level becomes 255."""
+    if values.ndim == 3 and values.shape[2] == 4:  # scale alpha apart: its bit depth may differ
+        return np.dstack([to_uint8(values[..., :3]), to_uint8(values[..., 3])])
     low, high = float(values.min()), float(values.max())
     if not (low >= 0 and high <= _WHITE_LEVELS[-1]):
         raise FieldmarkError(
@@ -64,3 +73,35 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
         )
     except ImageCms.PyCMSError:
         return None
+
+
+def load_pixels(image: Image.Image, reopen: Callable[[], Image.Image]) -> None:
+    """Load the image. Pillow keeps the upper 8 of 16 bits a colour, too few if only 12 are used."""
+    is_deep = image.format in ("PNG", "TIFF") and _select_byte(image, lower=False)
+    image.load()
+    if not is_deep or np.max(image.getextrema()[:3]) > 15:  # a value of 4,096 or more
+        return
+    with reopen() as again:
+        _select_byte(again, lower=True)
+        values = np.asarray(image).astype(np.uint16) << 8 | np.asarray(again)
+    scaled = to_uint8(values)
+    if image.mode != "RGBA" and "transparency" in image.info:
+        scaled[(values == image.info.pop("transparency")).all(2)] = 255
+    image.paste(Image.fromarray(scaled))
+
+
+def _select_byte(image: Any, *, lower: bool) -> bool:
+    """Make an unloaded image decode each value's upper or lower byte. False if not 16-bit."""
+    is_deep_tiff = isinstance(image, TiffImageFile) and 16 in image.tag_v2.get(BITSPERSAMPLE, ())
+    tiles: list[ImageFile._Tile] = []
+    for tile in image.tile:
+        mode, *rest = (tile.args,) if isinstance(tile.args, str) else tile.args
+        if is_deep_tiff and mode in ("R", "G", "B", "A"):  # Pillow would read such planes as 8-bit
+            mode += ";16L" if image.tag_v2.prefix == b"II" else ";16B"
+        if not _DEEP.fullmatch(mode):
+            return False
+        if lower:  # Pillow keeps the upper byte; with the byte order swapped, that is the lower
+            mode = mode[:-1] + _OPPOSITE_ORDER[mode[-1]]
+        tiles.append(tile._replace(args=(mode, *rest) if rest else mode))
+    image.tile = tiles
+    return bool(tiles)

@@ -40,12 +40,12 @@ def pad_and_collate(photos: Sequence[Pixels], crops: Sequence[Crop], pinned: boo
     return PaddedBatch(pixels, torch.tensor(spans, dtype=torch.float32, pin_memory=pinned))
 
 
-def resized_crop(canvas: PaddedBatch, size: int, interpolation: str) -> Tensor:
+def resized_crop(batch: PaddedBatch, size: int, interpolation: str) -> Tensor:
     """uint8 (B, size, size, 3). Resampling is linear, so each axis is one matrix product."""
-    pixels = canvas.pixels
+    pixels = batch.pixels
     count, height, width, _ = pixels.shape
     down, across = (
-        _weights(canvas.spans[:, axis], length, size, FILTERS[interpolation])
+        _weights(batch.spans[:, axis], length, size, FILTERS[interpolation])
         for axis, length in enumerate((height, width))
     )
     with torch.autocast(pixels.device.type, enabled=False):

@@ -1,4 +1,4 @@
-"""Finding photos on disk."""
+"""Finding photos, and the cache folder, on disk."""
 
 import os
 from collections import defaultdict
@@ -17,6 +17,16 @@ _JUNK |= {"system volume information", "lost+found"}
 
 # Paths that were passed over, by kind. `walk` adds "file" (no photo) and "link" (read elsewhere).
 Skipped = defaultdict[str, list[Path]]
+
+
+def cache_folder() -> Path:
+    """Where stored features and unpacked data sets lie."""
+    if folder := os.environ.get("FIELDMARK_CACHE"):
+        # Unlike Path.expanduser, this leaves a name such as "~draft" as it is.
+        return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111
+    from platformdirs import user_cache_path
+
+    return user_cache_path("fieldmark", appauthor=False).absolute()
 
 
 def is_photo(name: str) -> bool:

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from fieldmark.data import deep_colour
-from fieldmark.data.colour import flatten, to_srgb, to_uint8
+from fieldmark.data.colour import flatten, load_pixels, to_srgb, to_uint8
 from fieldmark.errors import FieldmarkError
 
 MAX_PIXELS = 120_000_000
@@ -99,7 +98,7 @@ def _open(path: Path) -> Image.Image:
 def _from_file(image: Image.Image, path: Path, short_side: int | None) -> Image.Image:
     _check_size(*image.size)
     if image.format not in ("JPEG", "MPO"):
-        deep_colour.load(image, lambda: _open(path))  # loading can change image.size
+        load_pixels(image, lambda: _open(path))  # loading can change image.size
         return _convert(image, _target_size(image.size, short_side))
     size = _target_size(image.size, short_side)
     # JPEG can decode at a reduced size. Twice the target stays close to a full decode.
@@ -126,11 +125,7 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
         raise FieldmarkError(
             f"its type is {array.dtype}; give uint8, uint16, or floats from 0 to 1"
         )
-    if array.dtype == np.uint8:
-        return Image.fromarray(array)
-    if array.ndim == 3 and array.shape[2] == 4:  # scale alpha apart: its bit depth may differ
-        return Image.fromarray(np.dstack([to_uint8(array[..., :3]), to_uint8(array[..., 3])]))
-    return Image.fromarray(to_uint8(array))
+    return Image.fromarray(array if array.dtype == np.uint8 else to_uint8(array))
 
 
 def _check_size(width: int, height: int) -> None:

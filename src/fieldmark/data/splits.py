@@ -6,7 +6,7 @@ from fractions import Fraction
 from hashlib import blake2b
 from operator import attrgetter
 
-from fieldmark.data.dataset import Dataset, Sample, Splits
+from fieldmark.data.dataset import SPLITS, Dataset, Sample, Splits
 from fieldmark.data.names import natural_key, pluralise
 from fieldmark.errors import FieldmarkError, truncate_list
 
@@ -28,8 +28,7 @@ def make_splits(
     """
     _check_settings(shots, rate, val_fraction)
     train, val, test = (
-        [sample for sample in dataset.samples if sample.split == split]
-        for split in ("train", "val", "test")
+        [sample for sample in dataset.samples if sample.split == split] for split in SPLITS
     )
     classes = _classes(dataset, train, val)
     notes = _straddling_notes(dataset.samples) + _unknown_class_notes(test, classes)
@@ -90,9 +89,9 @@ def _classes(dataset: Dataset, train: list[Sample], val: list[Sample]) -> tuple[
             "needs at least two classes. Add a class, or give the folder that holds the class "
             f"folders. {' '.join(dataset.notes)}".strip()
         )
-    if strangers := sorted(set(_sizes(val)) - set(classes), key=natural_key):
+    if unseen := sorted(set(_sizes(val)) - set(classes), key=natural_key):
         raise FieldmarkError(
-            f"{dataset.root} has validation photos but no training photos of {_listed(strangers)}."
+            f"{dataset.root} has validation photos but no training photos of {_listed(unseen)}."
             " Spell the names alike in both splits, add training photos, or remove the class."
         )
     return classes
@@ -113,10 +112,10 @@ def _keep_shots(
 
 def _draw(samples: list[Sample], quotas: dict[str, int], seed: int) -> list[Sample]:
     """The first of each class in one seeded order, so a larger quota extends a smaller one."""
-    lot = _lottery(seed, "draw")
+    key = _random_key(seed, "draw")
     left = dict(quotas)
     drawn = []
-    for sample in sorted(samples, key=lambda sample: lot(sample.path)):
+    for sample in sorted(samples, key=lambda sample: key(sample.path)):
         if left[sample.label] > 0:
             left[sample.label] -= 1
             drawn.append(sample)
@@ -128,15 +127,15 @@ def _hold_out_copies(
 ) -> tuple[list[Sample], list[Sample], list[str]]:
     """Copies stay together, unless that costs half of the classes all their validation photos.
 
-    Drawn or plain pictures may be the same throughout a class, and still have to be validated.
+    A class of synthetic pictures may consist of copies alone, and still needs validation photos.
     """
     train, val = _hold_out(samples, fraction, seed)
-    bare = _sizes(samples).keys() - _sizes(val).keys()
-    if not bare or not unjoined:
+    unvalidated = _sizes(samples).keys() - _sizes(val).keys()
+    if not unvalidated or not unjoined:
         return train, val, []
     before = {sample.path: sample for sample in unjoined}
     possible = _sizes(_hold_out([before.get(s.path, s) for s in samples], fraction, seed)[1])
-    lost = bare & possible.keys()
+    lost = unvalidated & possible.keys()
     if not lost or 2 * len(lost) < len(possible):
         return train, val, []
     undone = {sample.group for sample in samples if sample.label in lost}
@@ -175,9 +174,9 @@ def _hold_out(
             for name, count in groups[group].items()
         )
 
-    lot = _lottery(seed, "hold out")
+    key = _random_key(seed, "hold out")
     units: list[Sample | str] = [*groups, *(sample for sample in samples if sample.group is None)]
-    units.sort(key=lambda unit: lot(f"\0{unit}" if isinstance(unit, str) else unit.path))
+    units.sort(key=lambda unit: key(f"\0{unit}" if isinstance(unit, str) else unit.path))
     train, val = [], []
     for unit in units:
         if isinstance(unit, str):
@@ -190,8 +189,8 @@ def _hold_out(
             train.append(unit)
 
     # A class whose groups all overshoot its share still validates, on the smallest that can go.
-    bare = {name for name, count in held.items() if count == 0}
-    spare = (unit for unit in units if isinstance(unit, str) and not bare.isdisjoint(groups[unit]))
+    empty = {name for name, count in held.items() if count == 0}
+    spare = (unit for unit in units if isinstance(unit, str) and not empty.isdisjoint(groups[unit]))
     for group in sorted(spare, key=lambda group: sum(groups[group].values())):
         if any(held[name] == 0 for name in groups[group]):
             choose(group)
@@ -201,7 +200,7 @@ def _hold_out(
     return train, val
 
 
-def _lottery(seed: int, purpose: str) -> Callable[[str], bytes]:
+def _random_key(seed: int, purpose: str) -> Callable[[str], bytes]:
     """A random sort key for a name, whatever other names there are and on any machine."""
     salt = f"{seed}/{purpose}/"
     return lambda name: blake2b(

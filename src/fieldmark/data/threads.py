@@ -1,4 +1,4 @@
-"""Decode ahead of the model. Pillow releases the GIL, so threads do, and they share one cache."""
+"""Decode ahead of the model, in threads: Pillow releases the GIL, and threads share one cache."""
 
 import os
 from collections import deque

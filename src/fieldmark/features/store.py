@@ -19,10 +19,10 @@ import numpy as np
 import PIL
 from numpy.typing import NDArray
 
+from fieldmark.data.files import cache_folder
 from fieldmark.errors import FieldmarkError
 from fieldmark.options import option, parse_options
 from fieldmark.progress import logger
-from fieldmark.runs.files import user_path
 
 FORMAT = 1  # part of the file's name, so that releases with different formats can share a folder
 _FILE = f"features-{FORMAT}.sqlite"
@@ -45,9 +45,8 @@ PRAGMA user_version = 1;
 
 @dataclass(frozen=True, kw_only=True)
 class _Environment:
-    """The environment variables that place and bound the store."""
+    """The environment variable that bounds the store."""
 
-    FIELDMARK_CACHE: str = option("", "the store's folder")
     FIELDMARK_CACHE_MB: int = option(5120, "its largest size; 0 turns it off", at_least=0)
 
 
@@ -60,8 +59,7 @@ class FeatureStore:
 
     def __init__(self) -> None:
         given = {name: os.environ[name] for name in vars(_Environment()) if os.environ.get(name)}
-        self._environment = parse_options(_Environment, given)
-        self.max_bytes = self._environment.FIELDMARK_CACHE_MB * 2**20
+        self.max_bytes = parse_options(_Environment, given).FIELDMARK_CACHE_MB * 2**20
         self._connection: sqlite3.Connection | None = None
         self._lock = threading.Lock()
         self._used: set[bytes] = set()  # read since the last write
@@ -69,11 +67,7 @@ class FeatureStore:
 
     @property
     def path(self) -> Path:
-        if folder := self._environment.FIELDMARK_CACHE:
-            return user_path(folder).absolute() / _FILE
-        from platformdirs import user_cache_path
-
-        return user_cache_path("fieldmark", appauthor=False) / _FILE
+        return cache_folder() / _FILE
 
     def __contains__(self, key: bytes) -> bool:
         return self._select("SELECT 1 FROM arrays WHERE key = ?", key) is not None

@@ -8,8 +8,8 @@ import numpy as np
 
 from fieldmark import progress
 from fieldmark.data.digests import FileDigest
+from fieldmark.data.duplicates import Survey, perceptual_hash
 from fieldmark.data.names import pluralise
-from fieldmark.data.near_duplicates import Survey, perceptual_hash
 from fieldmark.data.photos import UnreadablePhoto
 from fieldmark.data.threads import batched, prefetch
 from fieldmark.errors import FieldmarkError, truncate_list

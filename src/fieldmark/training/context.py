@@ -9,7 +9,7 @@ from fieldmark.algorithms.base import Need
 from fieldmark.config.run_config import RunConfig
 from fieldmark.data.cache import ArrayCache
 from fieldmark.data.dataset import Sample
-from fieldmark.data.near_duplicates import Survey
+from fieldmark.data.duplicates import Survey
 from fieldmark.engine.loop import seed_torch
 from fieldmark.engine.runtime import Runtime
 from fieldmark.errors import FieldmarkError

@@ -7,9 +7,8 @@ from typing import Any
 
 from fieldmark.config.settings import DataConfig
 from fieldmark.data.dataset import Splits
-from fieldmark.data.duplicates import join_duplicates
+from fieldmark.data.duplicates import Survey, join_duplicates
 from fieldmark.data.layouts import read_dataset
-from fieldmark.data.near_duplicates import Survey
 from fieldmark.data.splits import class_names, make_splits
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.features.survey import report_unreadable, survey

@@ -5,8 +5,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from fieldmark.data.dataset import Dataset
-from fieldmark.data.layouts import aircraft, folders, lists, table, vegfru
-from fieldmark.data.layouts.catalogue import BENCHMARKS
+from fieldmark.data.layouts import catalogue, folders, lists, table
 from fieldmark.data.names import natural_key
 from fieldmark.errors import FieldmarkError, truncate_list
 
@@ -41,23 +40,15 @@ def _read(path: Path, image_column: str | None, label_column: str | None) -> Dat
             f"{path} holds no labels.csv, so image_column and label_column do not apply. "
             "Give the table itself, or drop those settings."
         )
-    found = [(each, root) for each in BENCHMARKS.values() if (root := each.find(path))]
-    if len(found) > 1:
-        places = [f"{each.title} in {root}" for each, root in found]
-        raise FieldmarkError(
-            f"{path} holds several benchmarks: {truncate_list(places)}. Give one of them."
-        )
-    if found:
-        benchmark, root = found[0]
-        return benchmark.read(root)
+    if benchmark := catalogue.read_folder(path):
+        return benchmark
     if file := lists.find(path):
         return lists.read(file)
     return folders.read(path)
 
 
 def _read_list(file: Path) -> Dataset | None:
-    benchmark = aircraft.read_list(file) or vegfru.read_list(file)
-    return benchmark or (lists.read(file) if lists.is_list(file) else None)
+    return catalogue.read_list(file) or (lists.read(file) if lists.is_list(file) else None)
 
 
 def _case_notes(dataset: Dataset) -> list[str]:

@@ -26,7 +26,7 @@ class Benchmark:
     photos: int = 0  # 0: as many as its lists name
     roots: tuple[str, ...]  # the folders that its archives unpack to
     recognise: Callable[[Path], bool]
-    read: Callable[[Path], Dataset]
+    read: Callable[["Benchmark", Path], Dataset]
 
     @property
     def remedy(self) -> str:

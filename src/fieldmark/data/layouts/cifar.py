@@ -16,12 +16,11 @@ from PIL import Image
 
 from fieldmark import progress
 from fieldmark.data.dataset import Dataset, Sample, Split
+from fieldmark.data.files import cache_folder
 from fieldmark.data.layouts.benchmark import Benchmark
 from fieldmark.data.names import normalise_label, pluralise
 from fieldmark.errors import FieldmarkError
 
-_SOURCE = "cs.toronto.edu/~kriz/cifar.html"
-_BATCHES_10 = [f"data_batch_{number}" for number in range(1, 6)]
 _ARRAY_PARTS = {
     ("numpy", "ndarray"),
     ("numpy", "dtype"),
@@ -49,10 +48,13 @@ class _RestrictedUnpickler(pickle.Unpickler):
         return _ArrayStub
 
 
-def _read(benchmark: Benchmark, root: Path, training: list[str], test: str, meta: str) -> Dataset:
-    """Read the batches with these file names. `meta` holds the class names."""
+def read(benchmark: Benchmark, root: Path) -> Dataset:
+    if benchmark.name == "cifar10":
+        training = [f"data_batch_{number}" for number in range(1, 6)]
+        test, meta, level = "test_batch", "batches.meta", b""
+    else:  # CIFAR-100 has coarse labels, too
+        training, test, meta, level = ["train"], "test", "meta", b"fine_"
     batches: dict[str, Split] = {**dict.fromkeys(training, "train"), test: "test"}
-    level = b"fine_" if benchmark is CIFAR100 else b""  # CIFAR-100 has coarse labels, too
     benchmark.require_files(root, *batches, meta)
     with benchmark.parsing(root / meta):
         encoded = _unpickle(root / meta)[level + b"label_names"]
@@ -70,7 +72,7 @@ def _read(benchmark: Benchmark, root: Path, training: list[str], test: str, meta
         digest.update(ascii((shape, is_fortran)).encode() + raw)
         samples += (Sample(f"{batch}/{_name(i)}", label, split) for i, label in enumerate(labels))
 
-    cache = _cache() / f"{benchmark.name}-v1-{digest.hexdigest()[:16]}"
+    cache = cache_folder() / f"{benchmark.name}-v1-{digest.hexdigest()[:16]}"
     if cache.resolve().is_relative_to(root.resolve()):
         raise FieldmarkError(
             f"The cache {cache.parent} lies inside the data folder {root}, which fieldmark never "
@@ -91,11 +93,6 @@ def _read(benchmark: Benchmark, root: Path, training: list[str], test: str, meta
 def _unpickle(file: Path) -> Any:
     with file.open("rb") as stream:
         return _RestrictedUnpickler(stream, encoding="bytes").load()
-
-
-def _cache() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("FIELDMARK_CACHE") or shared / "fieldmark").expanduser().absolute()
 
 
 def _unpack(pixels: NDArray[np.uint8], folder: Path) -> None:
@@ -119,25 +116,3 @@ def _unpack(pixels: NDArray[np.uint8], folder: Path) -> None:
 
 def _name(number: int) -> str:
     return f"{number:05}.png"
-
-
-CIFAR10: Benchmark = Benchmark(
-    name="cifar10",
-    title="CIFAR-10",
-    source=_SOURCE,
-    classes=10,
-    photos=60_000,
-    roots=("cifar-10-batches-py",),
-    recognise=lambda root: any((root / n).is_file() for n in ("batches.meta", "data_batch_1")),
-    read=lambda root: _read(CIFAR10, root, _BATCHES_10, "test_batch", "batches.meta"),
-)
-CIFAR100: Benchmark = Benchmark(
-    name="cifar100",
-    title="CIFAR-100",
-    source=_SOURCE,
-    classes=100,
-    photos=60_000,
-    roots=("cifar-100-python",),
-    recognise=lambda root: sum((root / n).is_file() for n in ("train", "test", "meta")) > 1,
-    read=lambda root: _read(CIFAR100, root, ["train"], "test", "meta"),
-)
