@@ -93,7 +93,7 @@ def test_scores_match_scaling_a_kernel_by_hand(attention):
     net.backbone.freeze(1)
     batch = next(task.train.batches(2))
     probe = torch.randn(3, net.backbone.dim), torch.zeros(3)
-    scores = Delta(net, DeltaOptions(attention=attention), task).loss_rises(batch, *probe)
+    scores = Delta(net, DeltaOptions(attention=attention), task).channel_importance(batch, *probe)
 
     @torch.no_grad()
     def loss(channel, factor):

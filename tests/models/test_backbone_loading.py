@@ -14,13 +14,8 @@ from torch.testing import assert_close
 from fieldmark.errors import FieldmarkError
 from fieldmark.models import hub
 from fieldmark.models.cards import CARDS, BackboneCard
-from fieldmark.models.loading import (
-    BackboneSpec,
-    build_backbone,
-    canonical_name,
-    load_backbone,
-    resolve_backbone,
-)
+from fieldmark.models.loading import build_backbone, load_backbone, resolve_backbone
+from fieldmark.models.names import BackboneSpec, canonical_name
 from tests.support import seeded, tiny_weights
 
 IMAGES = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))

@@ -1,6 +1,6 @@
 import torch
 
-from fieldmark.parts.snapshot import WeightSnapshot, half_squared_norm
+from fieldmark.parts.copies import WeightSnapshot, half_squared_norm
 
 
 def test_the_anchor_stays_put_and_keeps_its_order():

@@ -115,7 +115,7 @@ class Method(nn.Module):
     # False promises that a batch goes to `net` and its copies untouched. The loop may then pass
     # cached outputs of the frozen blocks in place of pixels, with a `net` that lacks those blocks.
     needs_pixels: ClassVar[bool] = True
-    warm_start: ClassVar[bool] = False  # it can go on from its own result, without its prelude
+    warm_start: ClassVar[bool] = False  # a later stage may continue it, skipping `prelude`
 
     hits: Tensor
     logit_shift: Tensor | None
@@ -129,7 +129,7 @@ class Method(nn.Module):
         self.views: tuple[float | None, ...] = (None,)
         self.epochs = task.epochs
         self.patience: int | None = None  # stop after this many epochs with no validation gain
-        self.register_buffer("hits", torch.zeros(2), persistent=False)  # right, seen
+        self.register_buffer("hits", torch.zeros(2), persistent=False)  # correct, total
         shift = log_prior(task.train.labels, task.classes) if task.balanced else None
         self.register_buffer("logit_shift", shift, persistent=False)
 

@@ -1,9 +1,9 @@
 """Bi-tuning, and the key encoder and queues that Concept-Tuning takes over from it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import prod
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -67,7 +67,7 @@ class BiTuning(Method):
     """
 
     Options = BiTuningOptions
-    space: ClassVar[Mapping[str, Sequence[Any]]] = {"contrast_weight": (0.1, 0.5, 1.0)}
+    space: ClassVar = {"contrast_weight": (0.1, 0.5, 1.0)}
     options: BiTuningOptions
 
     def __init__(self, net: Net, options: BiTuningOptions, task: Task) -> None:

@@ -1,8 +1,7 @@
 """Concept-Tuning in full: rare features and spuriously correlated ones."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -37,10 +36,7 @@ class ConceptTuning(ConceptTuningRare):
     """
 
     Options = ConceptTuningOptions
-    space: ClassVar[Mapping[str, Sequence[Any]]] = {
-        **ConceptTuningRare.space,
-        "kl_weight": (1e-3, 5e-3, 1e-2),
-    }
+    space: ClassVar = {**ConceptTuningRare.space, "kl_weight": (1e-3, 5e-3, 1e-2)}
     options: ConceptTuningOptions
 
     def __init__(self, net: Net, options: ConceptTuningOptions, task: Task) -> None:

@@ -126,14 +126,10 @@ class ConceptTuningRare(Method):
     def cut_patches(self, net: Net, images: Tensor, labels: Tensor) -> Tensor:
         """(B, n, 3, s, s): the patches that `net` chooses, at a size that it can encode."""
         options, backbone = self.options, net.backbone
-        if options.channels == "supplement":
-            maps = patches.neutral_channel_maps(
-                *channel_gaps(net, images, labels, 1), options.patches
-            )
-        else:
-            maps = patches.spread_channel_maps(
-                *channel_gaps(net, images, labels, 3), options.patches
-            )
+        is_supplement = options.channels == "supplement"
+        choose = patches.neutral_channel_maps if is_supplement else patches.spread_channel_maps
+        features, gaps = channel_gaps(net, images, labels, rivals=1 if is_supplement else 3)
+        maps = choose(features, gaps, options.patches)
         side = patches.patch_side(options.patch_size, images.shape[2], backbone.token_size or 16)
         crops = patches.crop_at_peaks(images, maps, side)
         if backbone.any_size:
@@ -163,6 +159,5 @@ def _embed(net: Net, crops: Tensor) -> Tensor:
     """(B, n, 3, s, s) -> (B, n, C), unit logits. Their gradient reaches the backbone only."""
     features = net.backbone(crops.flatten(0, 1).contiguous(memory_format=torch.channels_last))
     bias = None if net.head.bias is None else net.head.bias.detach()
-    return l2_normalise(linear(features, net.head.weight.detach(), bias)).unflatten(
-        0, crops.shape[:2]
-    )
+    logits = linear(features, net.head.weight.detach(), bias)
+    return l2_normalise(logits).unflatten(0, crops.shape[:2])

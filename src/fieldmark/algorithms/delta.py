@@ -16,10 +16,9 @@ from fieldmark.heads.logistic import fit_logistic
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.net import Net
 from fieldmark.options import option
-from fieldmark.parts.copies import FrozenCopy
+from fieldmark.parts.copies import FrozenCopy, half_squared_norm
 from fieldmark.parts.precision import full_precision
 from fieldmark.parts.ranks import all_reduce_sum
-from fieldmark.parts.snapshot import half_squared_norm
 
 PUBLISHED_BATCH = 48  # the published weight belongs to a sum over this many photos
 SCORING_BATCH = 32
@@ -140,15 +139,15 @@ class Delta(Method):
         features = photos.encode(self.original)
         probe = fit_logistic(features, photos.labels, self.task.classes, PROBE_L2)
         chosen = torch.randperm(len(photos))[: self.options.attention_photos].tolist()
-        rises = torch.zeros_like(self.attention)
+        importance = torch.zeros_like(self.attention)
         for batch in photos.batches(SCORING_BATCH, chosen):
-            rises += self.loss_rises(batch, *probe)
+            importance += self.channel_importance(batch, *probe)
         # Ranks may differ by rounding. Summing makes them agree; `attention_from` ignores scale.
-        scores = all_reduce_sum(rises).split(self.widths)
+        scores = all_reduce_sum(importance).split(self.widths)
         temperature = self.options.attention_temperature
         self.attention.copy_(torch.cat([attention_from(score, temperature) for score in scores]))
 
-    def loss_rises(self, batch: Batch, weight: Tensor, bias: Tensor) -> Tensor:
+    def channel_importance(self, batch: Batch, weight: Tensor, bias: Tensor) -> Tensor:
         """For each channel, how much a probe's summed cross-entropy rises when it is zeroed."""
 
         def loss(gates: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from fieldmark.algorithms.base import Batch, Method, Task
 from fieldmark.models.net import Net
 from fieldmark.options import option
-from fieldmark.parts.snapshot import WeightSnapshot, half_squared_norm
+from fieldmark.parts.copies import WeightSnapshot, half_squared_norm
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,6 +35,10 @@ BUILT_IN = {
     "robust-ft": "RobustFT",
     "dr-tune": "DRTune",
 }
+_BUILT_IN_LOCATIONS = {
+    name: f"fieldmark.algorithms.{name.replace('-', '_')}:{class_name}"
+    for name, class_name in BUILT_IN.items()
+}
 
 
 def find_method(method: str | type[Method]) -> tuple[str, type[Method]]:
@@ -48,7 +52,7 @@ def find_method(method: str | type[Method]) -> tuple[str, type[Method]]:
     else:
         name = options.normalise_name(method)
         # Entry points are slow to list.
-        locations = _built_in() if name in BUILT_IN else method_locations()
+        locations = _BUILT_IN_LOCATIONS if name in BUILT_IN else method_locations()
         if name not in locations:
             raise FieldmarkError(
                 f"Unknown method '{method}'.{suggest(name, ['auto', *locations])} `fieldmark "
@@ -62,16 +66,9 @@ def find_method(method: str | type[Method]) -> tuple[str, type[Method]]:
     return name, kind
 
 
-def _built_in() -> dict[str, str]:
-    return {
-        name: f"fieldmark.algorithms.{name.replace('-', '_')}:{class_name}"
-        for name, class_name in BUILT_IN.items()
-    }
-
-
 def method_locations() -> dict[str, str]:
     """Where each built-in or installed method is, by its name."""
-    locations = _built_in()
+    locations = dict(_BUILT_IN_LOCATIONS)
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         locations.setdefault(options.normalise_name(entry.name), entry.value)
     return locations

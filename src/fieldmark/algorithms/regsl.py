@@ -12,7 +12,7 @@ from fieldmark.algorithms.ce import CE
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.net import Net
 from fieldmark.options import option
-from fieldmark.parts.snapshot import WeightSnapshot
+from fieldmark.parts.copies import WeightSnapshot
 
 GROWTH_POWERS = (0, 0, 1, 2)  # the radius of each stage is multiplied by `growth` to this power
 

@@ -16,7 +16,7 @@ class FileDigest:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._status = _status(path)
+        self._status = file_status(path)
         self.hex = UNREADABLE
         try:
             if self._status is not None:
@@ -26,7 +26,7 @@ class FileDigest:
             self._status = None
 
     def is_current(self) -> bool:
-        return self._status is not None and self._status == _status(self.path)
+        return self._status is not None and self._status == file_status(self.path)
 
 
 def digest_of_splits(splits: Iterable[Iterable[Sample]], digests: Mapping[str, str]) -> str:
@@ -39,8 +39,8 @@ def digest_of_splits(splits: Iterable[Iterable[Sample]], digests: Mapping[str, s
     return digest.hexdigest()
 
 
-def _status(path: Path) -> tuple[int, ...] | None:
-    """None unless it is a regular file: reading a pipe would block."""
+def file_status(path: Path) -> tuple[int, ...] | None:
+    """Numbers that change with the file. None unless it is regular: reading a pipe would block."""
     try:
         found = path.stat()
     except (OSError, ValueError):

@@ -14,7 +14,8 @@ from fieldmark.data.views import Preprocessing
 from fieldmark.errors import FieldmarkError
 from fieldmark.evaluation import ood
 from fieldmark.evaluation.calibration import Calibration
-from fieldmark.models.loading import BackboneSpec, build_backbone
+from fieldmark.models.loading import build_backbone
+from fieldmark.models.names import BackboneSpec
 from fieldmark.models.net import Net
 from fieldmark.options import parse_options
 from fieldmark.parts.front_door import FrontDoor

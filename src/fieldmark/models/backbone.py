@@ -15,7 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.class_token import class_token_feature, has_shortcut
-from fieldmark.models.spec import BackboneSpec, InputConfig
+from fieldmark.models.names import BackboneSpec
 from fieldmark.models.structure import ModelStructure, as_map
 
 
@@ -47,18 +47,14 @@ class Backbone(nn.Module):
         model: nn.Module,
         structure: ModelStructure,
         spec: BackboneSpec,
-        inputs: InputConfig,
-        *,
-        source_head: nn.Linear | None = None,
-        token_size: int | None = None,
-        any_size: bool = True,
+        source_head: nn.Linear | None,
     ) -> None:
         super().__init__()
         self.model: Any = model
         self.spec = spec
-        self.inputs = inputs
-        self.token_size = token_size  # a ViT's patch side, in pixels
-        self.any_size = any_size  # takes other sizes; a ViT, multiples of `token_size`
+        self.inputs = spec.inputs
+        self.token_size = structure.token_size
+        self.any_size = structure.any_size
         self.dim = structure.dim
         self.map_dim = structure.map_dim
         self.has_map = structure.layout is not None
@@ -84,7 +80,7 @@ class Backbone(nn.Module):
         if self.spec.patches or not self._has_class_token():
             return None
         wide = self._derive(self.model, replace(self.structure, dim=self.dim + self.map_dim))
-        wide.spec, wide.any_size = replace(self.spec, patches=True), self.any_size
+        wide.spec = replace(self.spec, patches=True)
         return wide
 
     def encode(self, images: Tensor) -> Encoded:
@@ -171,7 +167,9 @@ class Backbone(nn.Module):
             >>> features = top(prefix(images))  # equals backbone(images)
         """
         if blocks == 0:
-            structure = ModelStructure(dim=self.dim, is_transformer=self.is_transformer)
+            structure = ModelStructure(
+                dim=self.dim, is_transformer=self.is_transformer, token_size=self.token_size
+            )
             return self, self._derive(_IdentityModel(), structure)
         if type(self.model) not in (ResNet, VisionTransformer):
             return None
@@ -180,7 +178,7 @@ class Backbone(nn.Module):
         tail._parameters = dict.fromkeys(tail._parameters)  # drops class and position tokens
         kept = self.structure.blocks[-blocks:]
         order = self.structure.order[self.structure.order.index(kept[0]) :]
-        top = self._derive(tail, replace(self.structure, blocks=kept, order=order))
+        top = self._derive(tail, replace(self.structure, blocks=kept, order=order, any_size=False))
         return _Prefix(_without(self.model, after)), top
 
     def _has_class_token(self) -> bool:
@@ -194,15 +192,7 @@ class Backbone(nn.Module):
         return pooled
 
     def _derive(self, model: nn.Module, structure: ModelStructure) -> "Backbone":
-        top = Backbone(
-            model,
-            structure,
-            self.spec,
-            self.inputs,
-            source_head=self.source_head,
-            token_size=self.token_size,
-            any_size=False,
-        )
+        top = Backbone(model, structure, self.spec, self.source_head)
         top.training = self.training
         return top
 

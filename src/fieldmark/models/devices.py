@@ -50,5 +50,5 @@ def keep_freed_memory() -> None:
 
 
 def inference_batch_size(device: torch.device) -> int:
-    """Photos in a pass without gradient. On a CPU, more would only fall out of its cache."""
+    """Photos in a pass without gradient. Larger batches overflow a CPU's cache, and are slower."""
     return 8 if device.type == "cpu" else 64

@@ -1,20 +1,30 @@
 """Make a backbone from a name, a weights file or a spec, or describe it without loading it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from warnings import catch_warnings
 
+import timm
 import torch
 from safetensors import SafetensorError
+from timm.layers import Conv2dSame
+from timm.layers.pool2d_same import MaxPool2dSame
+from timm.models import ResNet
+from torch import nn
 
+from fieldmark.data.digests import file_status
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.models import hub
 from fieldmark.models.backbone import Backbone
-from fieldmark.models.building import create_model, make_spec, wrap_model
 from fieldmark.models.cards import default_recipe, find_card, short_names
 from fieldmark.models.names import (
+    Architecture,
+    BackboneSpec,
+    InputConfig,
     canonical_architecture,
     canonical_name,
     describe,
@@ -23,19 +33,14 @@ from fieldmark.models.names import (
     with_prefix,
 )
 from fieldmark.models.self_supervised import FORMATS, detect_format
-from fieldmark.models.spec import BackboneSpec, InputConfig
-from fieldmark.models.structure import has_attention_blocks
+from fieldmark.models.structure import has_attention_blocks, trace_structure
 from fieldmark.models.weights import StateDict, adapt_state_dict, read_state_dict
 
-__all__ = [
-    "BackboneInfo",
-    "BackboneSpec",
-    "InputConfig",
-    "build_backbone",
-    "canonical_name",
-    "load_backbone",
-    "resolve_backbone",
-]
+MIN_SIZE, MAX_SIZE = 16, 2048  # input sides, in pixels
+
+# The timm modules whose models take `dynamic_img_size`, and those that take `weight_init="skip"`.
+_RESIZABLE_VITS = ("vision_transformer", "vision_transformer_hybrid", "deit", "eva")
+_CAN_SKIP_INIT = ("vision_transformer", "vision_transformer_hybrid", "swin_transformer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +60,7 @@ def load_backbone(
     """Load a timm name, a card's short name, or a file with its `architecture`, in eval mode."""
     name, spec = _check_request(name, architecture, size, pretrained)
     if not pretrained:
-        return wrap_model(*create_model(spec))
+        return _wrap_model(*_create_model(spec))
     if is_file_name(name):
         return _from_file(Path(name), spec.architecture, size)
     if repository := describe(name).repository:
@@ -66,7 +71,7 @@ def load_backbone(
 def build_backbone(spec: BackboneSpec) -> Backbone:
     """The architecture, for a caller that loads its state dict. Reads no file and no network."""
     name = canonical_architecture(str(spec.architecture))
-    backbone = wrap_model(*create_model(make_spec(name, spec.size), skip_init=True))
+    backbone = _wrap_model(*_create_model(_make_spec(name, spec.size), skip_init=True))
     return (spec.patches and backbone.with_patches()) or backbone
 
 
@@ -81,8 +86,7 @@ def resolve_backbone(
     file_version = None
     if is_file_name(name):
         name = canonical_name(name)
-        stat = Path(name).stat()
-        file_version = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        file_version = file_status(Path(name))
     info = _resolve(name, architecture, size, pretrained, file_version)
     return replace(info, recipe=dict(info.recipe))  # the caller's own copy
 
@@ -95,17 +99,17 @@ def _resolve(
     if pretrained and is_file_name(name):
         weights, detected, classes = _read_file(Path(name), spec.architecture)
         with torch.device("meta"):
-            model, spec = create_model(make_spec(detected, size), num_classes=classes)
+            model, spec = _create_model(_make_spec(detected, size), num_classes=classes)
         adapt_state_dict(model, weights, Path(name), detected)
     else:
         with torch.device("meta"):
-            model, spec = create_model(spec)
+            model, spec = _create_model(spec)
     # The tag in a file's architecture gives its normalisation, not how the file was trained.
     trained_as = spec.architecture if architecture is None else spec.architecture.partition(".")[0]
     return BackboneInfo(
         name=name,
         spec=spec,
-        inputs=replace(describe(spec.architecture).inputs, size=spec.size),
+        inputs=spec.inputs,
         recipe=default_recipe(trained_as, has_attention_blocks(model)),
         larger=find_card(name).larger.get(name),
     )
@@ -122,12 +126,12 @@ def _check_request(
                 f"{name}: a weights file does not say which model it is for. "
                 "Add --architecture NAME, such as --architecture resnet50."
             )
-        return name, make_spec(canonical_architecture(architecture), size)
+        return name, _make_spec(canonical_architecture(architecture), size)
     if architecture and canonical_architecture(architecture) != name:
         raise FieldmarkError(
             f"--architecture is for a weights file, and {name} is not one. Leave it out."
         )
-    spec, known = make_spec(name, size), describe(name)
+    spec, known = _make_spec(name, size), describe(name)
     source = known.repository or known.config["hf_hub_id"] or known.config["url"]
     if pretrained and (known.checkpoint_format or not source):
         others = [other for other in tagged_names(name) if describe(other).config["hf_hub_id"]]
@@ -146,7 +150,7 @@ def _from_timm(spec: BackboneSpec) -> Backbone:
         path = hub.fetch(name, config["hf_hub_id"], ["model.safetensors", "pytorch_model.bin"])
         source = {"file": str(path), "custom_load": False}
         try:
-            model, spec = create_model(
+            model, spec = _create_model(
                 spec, skip_init=True, pretrained=True, pretrained_cfg_overlay=source
             )
         except SafetensorError as error:
@@ -155,23 +159,23 @@ def _from_timm(spec: BackboneSpec) -> Backbone:
             ) from error
     else:
         try:
-            model, spec = create_model(spec, pretrained=True)
+            model, spec = _create_model(spec, pretrained=True)
         except OSError as error:
             raise hub.unavailable(name, config["hf_hub_id"] or config["url"], error) from error
     # The two ResMLPs trained by DINO are listed with 1,000 classes, though DINO uses no labels.
     is_supervised = _is_label_set(config["num_classes"]) and not name.endswith("dino")
-    return wrap_model(model, spec, has_classifier=is_supervised)
+    return _wrap_model(model, spec, has_classifier=is_supervised)
 
 
 def _from_file(path: Path, architecture: str, size: int | None) -> Backbone:
     weights, name, classes = _read_file(path, architecture)
-    model, spec = create_model(make_spec(name, size), skip_init=True, num_classes=classes)
+    model, spec = _create_model(_make_spec(name, size), skip_init=True, num_classes=classes)
     model.load_state_dict(adapt_state_dict(model, weights, path, name))
     is_projection = not _is_label_set(classes) and any(
         describe(other).config["num_classes"] == classes
         for other in tagged_names(describe(name).timm_name)
     )
-    return wrap_model(model, spec, has_classifier=classes > 0 and not is_projection)
+    return _wrap_model(model, spec, has_classifier=classes > 0 and not is_projection)
 
 
 def _read_file(path: Path, name: str) -> tuple[StateDict, str, int]:
@@ -205,3 +209,113 @@ def _refuse_unmarked_conversion(path: Path, name: str) -> None:
                 f"give wrong features. Use --architecture {with_prefix(project, name)}, "
                 "or rename the file if it is something else."
             )
+
+
+def _make_spec(architecture: str, size: int | None) -> BackboneSpec:
+    """A spec with a checked size; None means the size that the weights expect."""
+    if size is None:
+        size = describe(architecture).inputs.size
+    if not isinstance(size, int) or not MIN_SIZE <= size <= MAX_SIZE:
+        raise FieldmarkError(
+            f"The size must be from {MIN_SIZE} to {MAX_SIZE} pixels, not {size!r}."
+        )
+    return BackboneSpec(architecture, size)
+
+
+def _create_model(
+    spec: BackboneSpec, *, skip_init: bool = False, **arguments: Any
+) -> tuple[Any, BackboneSpec]:
+    """The timm model, and the spec with its size rounded to whole tokens.
+
+    `skip_init` may leave parameters uninitialised, for a caller that loads all of them.
+    """
+    architecture = describe(spec.architecture)
+    settings = {**architecture.arguments, **arguments}
+    if skip_init and _timm_module(architecture) in _CAN_SKIP_INIT:
+        settings["weight_init"] = "skip"
+    if _timm_module(architecture) in _RESIZABLE_VITS:
+        settings |= {"img_size": spec.size, "dynamic_img_size": True}
+    elif architecture.config["fixed_input_size"]:
+        settings["img_size"] = (spec.size, spec.size)
+    # timm's resizing of Swin's tables sets off warnings about torch's internals.
+    with _as_size_error(spec, when="img_size" in settings), catch_warnings(action="ignore"):
+        model = timm.create_model(architecture.timm_name, **settings)
+    token = _token_size(model)
+    if token and spec.size % token:
+        tokens = min(max(1, (spec.size + token // 2) // token), MAX_SIZE // token)
+        return _create_model(replace(spec, size=tokens * token), skip_init=skip_init, **arguments)
+    if architecture.checkpoint_format and architecture.checkpoint_format.same_padding:
+        _pad_same(model)
+    return model, spec
+
+
+def _wrap_model(model: Any, spec: BackboneSpec, *, has_classifier: bool = False) -> Backbone:
+    """Take the classifier off `model`, and keep it as the source head if it was trained."""
+    architecture = describe(spec.architecture)
+    is_resizable_vit = _timm_module(architecture) in _RESIZABLE_VITS
+    classifier = model.get_classifier() if has_classifier else None
+    model.reset_classifier(0)
+
+    # Tracing at the real size checks that size. Models known to take any are traced at a tiny one.
+    token, size = _token_size(model), spec.size
+    if type(model) is ResNet:
+        size = 32
+    elif token and is_resizable_vit:
+        size = 2 * token
+    with _as_size_error(spec):
+        structure = trace_structure(model.eval(), size)
+    any_size = is_resizable_vit or not architecture.config["fixed_input_size"]
+    structure = replace(structure, token_size=token, any_size=any_size)
+    return Backbone(model, structure, spec, _as_linear(classifier, structure.dim)).eval()
+
+
+@contextmanager
+def _as_size_error(spec: BackboneSpec, when: bool = True) -> Iterator[None]:
+    """Report a failure inside timm as a wrong size, unless the size is the model's own."""
+    try:
+        yield
+    except (AssertionError, IndexError, RuntimeError, ValueError, ZeroDivisionError) as error:
+        own = _make_spec(spec.architecture, None).size
+        if not when or spec.size == own:
+            raise
+        raise FieldmarkError(
+            f"{spec.architecture} cannot take pictures of {spec.size} px. Use --size {own}."
+        ) from error
+
+
+def _timm_module(architecture: Architecture) -> str:
+    return timm.model_entrypoint(architecture.timm_name).__module__.rpartition(".")[2]
+
+
+def _token_size(model: Any) -> int | None:
+    """The patch side of a model that keeps one grid of tokens throughout."""
+    embedding = getattr(model, "patch_embed", None)
+    if hasattr(model, "num_prefix_tokens") and hasattr(embedding, "feat_ratio"):
+        return model.patch_embed.feat_ratio()
+    return None
+
+
+def _pad_same(model: nn.Module) -> None:
+    """Pad the strided layers as TensorFlow does. At stride 1 the two ways agree."""
+    for name, layer in list(model.named_modules()):
+        if type(layer) is nn.MaxPool2d:
+            model.set_submodule(name, MaxPool2dSame(layer.kernel_size, layer.stride))
+        elif type(layer) is nn.Conv2d and layer.stride != (1, 1) and layer.padding != (0, 0):
+            old: Any = layer
+            padded = Conv2dSame(
+                old.in_channels, old.out_channels, old.kernel_size, old.stride, groups=old.groups
+            )
+            padded.weight, padded.bias = layer.weight, layer.bias
+            model.set_submodule(name, padded)
+
+
+def _as_linear(classifier: object, dim: int) -> nn.Linear | None:
+    """The classifier, if it is one linear map of the pooled feature and was not zeroed."""
+    if not isinstance(classifier, nn.Linear | nn.Conv2d):
+        return None
+    weight = classifier.weight.detach().flatten(1)
+    if weight.shape[1] != dim or not weight.any():
+        return None
+    linear = nn.Linear(dim, len(weight), device="meta")
+    linear.weight, linear.bias = nn.Parameter(weight), classifier.bias  # type: ignore[assignment]
+    return linear

@@ -1,4 +1,4 @@
-"""The names of backbones and architectures."""
+"""The names of backbones and architectures, and what they stand for."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,9 +10,31 @@ import timm
 from fieldmark.errors import FieldmarkError, suggest, truncate_list
 from fieldmark.models.cards import short_names
 from fieldmark.models.self_supervised import DEFAULT_INPUTS, FORMATS, CheckpointFormat
-from fieldmark.models.spec import InputConfig
 
 WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".pth.tar", ".ckpt")
+
+
+@dataclass(frozen=True)
+class BackboneSpec:
+    """All that is needed to rebuild an architecture."""
+
+    architecture: str  # as `canonical_architecture` gives it
+    size: int
+    patches: bool = False  # the patch tokens' mean follows the class token in the feature
+
+    @property
+    def inputs(self) -> "InputConfig":
+        return replace(describe(self.architecture).inputs, size=self.size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputConfig:
+    """The pictures that a set of weights expects."""
+
+    size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    interpolation: str
 
 
 @dataclass(frozen=True, kw_only=True)

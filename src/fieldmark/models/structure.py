@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from math import isqrt
 from typing import Any, Literal
@@ -29,6 +30,8 @@ class ModelStructure:
     prefix_tokens: int = 0
     pool_is_map_mean: bool = False
     is_transformer: bool = False
+    token_size: int | None = None  # a ViT's patch side, in pixels
+    any_size: bool = False  # takes other sizes; a ViT, multiples of `token_size`
 
     def cut(self, blocks: int) -> tuple[list[str], list[str]]:
         """The outermost modules before the last `blocks` blocks, and those from there on."""
@@ -52,20 +55,17 @@ def trace_structure(model: Any, size: int) -> ModelStructure:
     """Run one blank picture through `model`, which has no classifier and is in eval mode."""
     names = {module: name for name, module in model.named_modules() if name}
     started: dict[str, None] = {}
-    hooks = [
-        module.register_forward_pre_hook(lambda module, _: started.setdefault(names[module]))
-        for module in names
-    ]
-    try:
+    with ExitStack() as hooks:
+        for module in names:
+            hooks.enter_context(
+                module.register_forward_pre_hook(lambda m, _: started.setdefault(names[m]))
+            )
         features = model.forward_features(torch.zeros(1, 3, size, size))
         if isinstance(features, Tensor):
             # Pool noise: on a constant map, every kind of pooling would look like the mean.
             features = torch.randn(features.shape, generator=torch.Generator().manual_seed(0))
         in_body = set(started)
         pooled = model.forward_head(features)
-    finally:
-        for hook in hooks:
-            hook.remove()
 
     found = in_body.intersection(_blocks(model)) or {
         name for module, name in names.items() if name in in_body and type(module) is nn.Conv2d

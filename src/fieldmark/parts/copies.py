@@ -1,12 +1,12 @@
-"""Frozen and averaged copies of a model, and extra passes that leave its state unchanged."""
+"""Frozen and averaged copies of weights, and extra passes that leave a model's state unchanged."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, Self, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 M = TypeVar("M", bound=nn.Module)
@@ -48,7 +48,7 @@ class ModelEma(nn.Module, Generic[M]):
     @torch.no_grad()
     def update(self, module: M) -> None:
         """Move 1 - momentum of the way towards `module`."""
-        ours: list[torch.Tensor] = list(self.module.parameters())
+        ours: list[Tensor] = list(self.module.parameters())
         torch._foreach_lerp_(ours, list(module.parameters()), 1 - self.momentum)
 
 
@@ -75,3 +75,37 @@ def untracked_statistics(module: nn.Module) -> Iterator[None]:
     finally:
         for norm in norms:
             norm.track_running_stats = True
+
+
+class WeightSnapshot(nn.Module):
+    """Clones of some tensors, as buffers, so that they are saved and moved with their owner."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        super().__init__()
+        for index, tensor in enumerate(tensors):
+            self.register_buffer(str(index), tensor.detach().clone())
+
+    def tensors(self) -> list[Tensor]:
+        return list(self.buffers())
+
+    def offsets(self, current: Iterable[Tensor]) -> list[Tensor]:
+        """Each of `current` minus its clone."""
+        return list(torch._foreach_sub(list(current), self.tensors()))
+
+
+class _HalfSquaredNorm(torch.autograd.Function):
+    """Fused over all tensors: autograd's own rule for norms takes several kernels for each."""
+
+    @staticmethod
+    def forward(context: Any, *tensors: Tensor) -> Tensor:
+        context.save_for_backward(*tensors)
+        return torch.stack(torch._foreach_norm(tensors)).square().sum() / 2
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch._foreach_mul(context.saved_tensors, gradient))
+
+
+def half_squared_norm(tensors: Iterable[Tensor]) -> Tensor:
+    """Half the sum of the squares of all entries of one or more tensors."""
+    return _HalfSquaredNorm.apply(*tensors)

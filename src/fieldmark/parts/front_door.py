@@ -25,9 +25,9 @@ class PositionAttention(nn.Module):
 
     def forward(self, cells: Tensor) -> Tensor:
         tokens = cells.mT  # (B, hw, d)
-        shares = _attention_received(self.query(tokens), self.key(tokens))  # (B, hw)
-        # The value layer is affine and the shares sum to 1, so it runs once, after the average.
-        return cells.mean(2) + self.gamma * self.value((cells * shares[:, None]).sum(2))
+        weights = _attention_received(self.query(tokens), self.key(tokens))  # (B, hw)
+        # The value layer is affine and the weights sum to 1, so it runs once, after the average.
+        return cells.mean(2) + self.gamma * self.value((cells * weights[:, None]).sum(2))
 
 
 class ChannelAttention(nn.Module):
@@ -38,7 +38,7 @@ class ChannelAttention(nn.Module):
         self.gamma = nn.Parameter(torch.zeros(1))
 
     def forward(self, cells: Tensor) -> Tensor:
-        return cells.mean(2) + self.gamma * _mean_of_unlike_channels(cells)
+        return cells.mean(2) + self.gamma * _channel_attention_mean(cells)
 
 
 class FrontDoor(nn.Module):
@@ -122,7 +122,7 @@ def _attention_received(queries: Tensor, keys: Tensor) -> Tensor:
 
 
 @full_precision
-def _mean_of_unlike_channels(cells: Tensor) -> Tensor:
+def _channel_attention_mean(cells: Tensor) -> Tensor:
     # The fused kernels never store the d x d matrix; on a GPU they want a multiple of 8 columns.
     count = cells.shape[2]
     rows = pad(cells, (0, -count % 8)).contiguous()[:, None]
