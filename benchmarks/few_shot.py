@@ -1,6 +1,5 @@
-"""Accuracy from five photos a class: ProtoReg against plain tuning, and every method.
+"""Accuracy from five photos a class: every method, and variants of those that fell below `ce`.
 
-    python -m benchmarks.few_shot protoreg CUB_FOLDER WORK_FOLDER
     python -m benchmarks.few_shot methods CUB_FOLDER WORK_FOLDER
     python -m benchmarks.few_shot follow-up CUB_FOLDER WORK_FOLDER
 
@@ -8,50 +7,31 @@ Killed and started again, it goes on where it was. Nothing here is timed.
 """
 
 import argparse
-import csv
-import json
-import multiprocessing
 import statistics
-from collections.abc import Iterable
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import torch
 
 import fieldmark
 from benchmarks.results import save
 from fieldmark.algorithms.registry import BUILT_IN
-from fieldmark.data.dataset import Sample
 from fieldmark.data.layouts import read_dataset
+from fieldmark.experiments.grid import grid
+from fieldmark.experiments.results import CellResult
+from fieldmark.experiments.scheduler import run_study
+from fieldmark.experiments.study import Study
 
-PROTOREG = {"backbone": "resnet18.a1_in1k", "size": 160, "shots": 5, "epochs": 10}
-# The last epoch: choosing one by 50 photos would add more noise than most methods differ by.
-EVERY_METHOD = PROTOREG | {"size": 128, "epochs": 8, "select": "last"}
-METHODS = [name for name in BUILT_IN if name != "auto"]
-SEEDS = (0, 1, 2)
+EVERY_METHOD = {
+    "backbone": "resnet18.a1_in1k",
+    "size": 128,
+    "shots": 5,
+    "epochs": 8,
+    "select": "last",  # choosing an epoch by 50 photos adds more noise than most methods differ by
+}
+METHODS = list(BUILT_IN)
 SPARE_PER_CLASS = 10
 
-# Four tries each. The first is the default; the head's rate is 0.01 unless given.
-TRIES: dict[str, list[dict[str, float]]] = {
-    "ce": [{}, {"lr": 3e-4}, {"lr": 2e-3}, {"lr": 6e-4, "head_lr": 3e-2}],
-    "protoreg": [
-        {},
-        {"aggr_weight": 10, "sep_weight": 10},
-        {"lr": 2e-3, "aggr_weight": 5, "sep_weight": 5},
-        {"lr": 6e-4, "head_lr": 3e-2, "aggr_weight": 25, "sep_weight": 25},
-    ],
-    "protoreg-lp": [
-        {},
-        {"lr": 3e-4, "head_lr": 3e-3},
-        {"head_lr": 1e-3, "aggr_weight": 20, "sep_weight": 20},
-        {"lr": 6e-4, "head_lr": 3e-3, "aggr_weight": 60, "sep_weight": 100},
-    ],
-}
-
-# Variants that look into methods which fell below `ce`. They never see the test photos.
+# Variants that look into methods which fell below `ce`. They are judged on spare photos alone.
 FOLLOW_UP: list[tuple[str, dict[str, Any]]] = [
     ("concept-tuning-rare", {"image_weight": 0.1, "patch_weight": 0.1}),
     ("concept-tuning-rare", {"patch_weight": 0}),
@@ -62,66 +42,25 @@ FOLLOW_UP: list[tuple[str, dict[str, Any]]] = [
 ]
 
 
-@dataclass(frozen=True)
-class Cell:
-    method: str
-    options: dict[str, Any] = field(default_factory=dict)
-    seed: int = 0
-
-    @property
-    def name(self) -> str:
-        options = [f"{key}={value}" for key, value in self.options.items()]
-        return ",".join([self.method, *options, f"seed={self.seed}"])
+def train_all(variants: Mapping[str, Any], arguments: argparse.Namespace) -> dict[str, CellResult]:
+    study = Study(grid(variants, arguments.data, settings=EVERY_METHOD), arguments.work)
+    results = run_study(study, arguments.ray, keep_models=True)
+    if errors := [f"{result.arm}: {result.error}" for result in results if result.error]:
+        raise SystemExit("\n".join(errors))
+    return {result.arm: result for result in results}
 
 
-@dataclass(frozen=True)
-class Study:
-    data: Path
-    work: Path
-    setting: dict[str, Any]
-    jobs: int
-
-    def prepare(self) -> None:
-        """A table of the training split alone, so that no training can see a test photo."""
-        dataset = read_dataset(self.data)
-        self.work.mkdir(parents=True, exist_ok=True)
-        if not (self.work / "images").exists():
-            (self.work / "images").symlink_to(dataset.root / "images")
-        with (self.work / "train.csv").open("w", newline="") as file:
-            rows = [(s.path, s.label) for s in dataset.samples if s.split == "train"]
-            csv.writer(file).writerows([("image", "label"), *rows])
-
-    def hits(self, cells: Iterable[Cell], split: str) -> list[list[bool]]:
-        """For each cell, which "spare" or "test" photos it labels rightly."""
-        context = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(self.jobs, context, torch.set_num_threads, (1,)) as pool:
-            return list(pool.map(partial(self._hits, split=split), cells))
-
-    def _hits(self, cell: Cell, split: str) -> list[bool]:
-        folder = self.work / f"{self.setting['size']}px" / cell.name
-        saved = folder / f"hits-{split}.json"
-        if not saved.exists():
-            settings = {**self.setting, **cell.options, "seed": cell.seed, "method": cell.method}
-            run = fieldmark.train(self.work / "train.csv", folder, quiet=True, **settings)
-            samples = self._samples(folder, split)
-            labelled = fieldmark.predict(run, [self.work / sample.path for sample in samples])
-            hits = [p.label == s.label for p, s in zip(labelled, samples, strict=True)]
-            saved.write_text(json.dumps(hits))
-            print(f"{cell.name}: {split} {statistics.mean(hits):.3f}", flush=True)
-        return json.loads(saved.read_text())
-
-    def _samples(self, run: Path, split: str) -> list[Sample]:
-        samples = read_dataset(self.data).samples
-        if split == "test":
-            return [sample for sample in samples if sample.split == "test"]
-        # One validation photo a class is too few to choose by, so take unused training photos.
-        record = json.loads((run / "split.json").read_text())
-        used = {photo["path"] for photo in record["train"] + record["val"]}
-        spare: dict[str, list[Sample]] = {}
-        for sample in samples:
-            if sample.split == "train" and sample.path not in used:
-                spare.setdefault(sample.label, []).append(sample)
-        return [sample for photos in spare.values() for sample in photos[:SPARE_PER_CLASS]]
+def spare_hits(result: CellResult, data: Path) -> list[bool]:
+    """On unused training photos, since one validation photo a class is too few to choose by."""
+    run, dataset = result.open_run(), read_dataset(data)
+    used = {path for photos in run.split.photos.values() for path, _ in photos}
+    spare: dict[str, list[Path]] = {}
+    for sample in dataset.samples:
+        if sample.split == "train" and sample.path not in used:
+            spare.setdefault(sample.label, []).append(dataset.root / sample.path)
+    labels = {path: label for label, paths in spare.items() for path in paths[:SPARE_PER_CLASS]}
+    answers = fieldmark.predict(run, list(labels))
+    return [answer.label == label for answer, label in zip(answers, labels.values(), strict=True)]
 
 
 def against(hits: list[bool], baseline: list[bool]) -> dict[str, float]:
@@ -134,45 +73,39 @@ def against(hits: list[bool], baseline: list[bool]) -> dict[str, float]:
     }
 
 
-def protoreg(study: Study) -> dict[str, Any]:
-    tries = [Cell(method, options) for method in TRIES for options in TRIES[method]]
-    scores = [statistics.mean(hits) for hits in study.hits(tries, "spare")]
-    spare = {cell.name: score for cell, score in zip(tries, scores, strict=True)}
-    chosen = {m: max(TRIES[m], key=lambda options: spare[Cell(m, options).name]) for m in TRIES}
-    finals = [Cell(method, chosen[method], seed) for method in TRIES for seed in SEEDS]
-    test: dict[str, list[float]] = {}
-    for cell, hits in zip(finals, study.hits(finals, "test"), strict=True):
-        test.setdefault(cell.method, []).append(statistics.mean(hits))
-    return {"spare": spare, "chosen": chosen, "test_by_seed": test}
-
-
-def methods(study: Study) -> dict[str, Any]:
-    table: dict[str, Any] = {name: {} for name in METHODS}
-    for split in ("spare", "test"):
-        hits = dict(zip(METHODS, study.hits(map(Cell, METHODS), split), strict=True))
-        for name in METHODS:
-            table[name][split] = against(hits[name], hits["ce"])
+def methods(arguments: argparse.Namespace) -> dict[str, Any]:
+    results = train_all({name: {"method": name} for name in METHODS}, arguments)
+    spare = {name: spare_hits(result, arguments.data) for name, result in results.items()}
+    test = {name: [hit == "1" for hit in result.hits] for name, result in results.items()}
+    table = {
+        name: {"spare": against(spare[name], spare["ce"]), "test": against(test[name], test["ce"])}
+        for name in METHODS
+    }
     return {"methods": table}
 
 
-def follow_up(study: Study) -> dict[str, Any]:
-    cells = [Cell(method, options) for method, options in FOLLOW_UP]
-    baseline, *hits = study.hits([Cell("ce"), *cells], "spare")
-    return {"spare": {c.name: against(h, baseline) for c, h in zip(cells, hits, strict=True)}}
+def follow_up(arguments: argparse.Namespace) -> dict[str, Any]:
+    variants = {"ce": {"method": "ce"}}
+    for method, options in FOLLOW_UP:
+        name = ",".join([method, *(f"{key}={value}" for key, value in options.items()), "seed=0"])
+        variants[name] = {"method": method, **options}
+    results = train_all(variants, arguments)
+    spare = {name: spare_hits(result, arguments.data) for name, result in results.items()}
+    baseline = spare.pop("ce")
+    return {"spare": {name: against(hits, baseline) for name, hits in spare.items()}}
 
 
 def main() -> None:
-    parts = {"protoreg": protoreg, "methods": methods, "follow-up": follow_up}
+    parts = {"methods": methods, "follow-up": follow_up}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--jobs", type=int, default=2, help="runs at a time, one thread each")
+    parser.add_argument("--ray", metavar="ADDRESS")
     arguments = parser.parse_args()
-    setting = PROTOREG if arguments.part == "protoreg" else EVERY_METHOD
-    study = Study(arguments.data.resolve(), arguments.work.resolve(), setting, arguments.jobs)
-    study.prepare()
-    save(f"few-shot-{arguments.part}", {"setting": setting, **parts[arguments.part](study)})
+    save(
+        f"few-shot-{arguments.part}", {"setting": EVERY_METHOD, **parts[arguments.part](arguments)}
+    )
 
 
 if __name__ == "__main__":

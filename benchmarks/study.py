@@ -23,9 +23,11 @@ import numpy as np
 import fieldmark
 from benchmarks.results import save
 from fieldmark.evaluation.metrics import ALPHA
+from fieldmark.experiments.grid import Cell, grid
+from fieldmark.experiments.results import CellResult, photo_scores, summarise
+from fieldmark.experiments.scheduler import run_study
 from fieldmark.experiments.statistics import Estimate, holm, over_seeds, pooled
-from fieldmark.experiments.study import Arm, Benchmark, Cell, Result, Study, grid
-from fieldmark.experiments.summary import photo_scores, summarise
+from fieldmark.experiments.study import Study
 from fieldmark.reporting.tables import Table
 
 SETTINGS = {
@@ -62,15 +64,15 @@ ABLATION = {
 }
 
 
-def top1(result: Result) -> Any:
+def top1(result: CellResult) -> Any:
     return photo_scores(result, "top1")
 
 
-def drop(result: Result) -> Any:
+def drop(result: CellResult) -> Any:
     return [result.drop("waterbirds")]
 
 
-def ece(result: Result) -> Any:
+def ece(result: CellResult) -> Any:
     return [result.test["ece_uncalibrated"]]
 
 
@@ -79,10 +81,10 @@ class Claim:
     """That the measures of `higher` add up to more than those of `lower`, over `sets`."""
 
     text: str
-    higher: Sequence[tuple[str, str]]  # arm and amount
+    higher: Sequence[tuple[str, str]]  # variant and label budget
     lower: Sequence[tuple[str, str]]
     sets: Sequence[str] = SETS
-    measure: Callable[[Result], Any] = top1
+    measure: Callable[[CellResult], Any] = top1
 
     @property
     def is_seeds_only(self) -> bool:
@@ -136,8 +138,8 @@ CLAIMS = {
 }
 
 
-def weigh(claim: Claim, results: Sequence[Result]) -> Estimate | None:
-    """None until every set has two seeds that all of the claim's arms finished."""
+def weigh(claim: Claim, results: Sequence[CellResult]) -> Estimate | None:
+    """None until every set has two seeds that all of the claim's variants finished."""
     found = {(r.dataset, r.seed, r.arm, r.amount): r for r in results if r.test}
     terms = [(1, term) for term in claim.higher] + [(-1, term) for term in claim.lower]
     estimates = []
@@ -153,7 +155,7 @@ def weigh(claim: Claim, results: Sequence[Result]) -> Estimate | None:
     return pooled(estimates)
 
 
-def verdicts(results: Sequence[Result]) -> list[dict[str, Any]]:
+def verdicts(results: Sequence[CellResult]) -> list[dict[str, Any]]:
     """Corrected for all the claims, whether they can be tested yet or not."""
     claims = [(paper, each) for paper, own in CLAIMS.items() for each in own]
     estimates = [weigh(each, results) for _, each in claims]
@@ -165,7 +167,8 @@ def verdicts(results: Sequence[Result]) -> list[dict[str, Any]]:
             found = "holds" if estimate.mean > 0 else "does not hold"
             row |= {"difference": estimate.mean, "margin": estimate.margin(), "p": p}
             row["verdict"] = found if p < ALPHA else "within noise"
-            row["verdict"] += " (seeds only)" * each.is_seeds_only
+            if each.is_seeds_only:
+                row["verdict"] += " (seeds only)"
         rows.append(row)
     return rows
 
@@ -177,19 +180,25 @@ def cells_of(
     seeds: int,
     full_seeds: int,
 ) -> list[Cell]:
-    birds = Benchmark("birds", data / "birds/CUB_200_2011", {}, {"waterbirds": data / "waterbirds"})
-    aircraft, cars = (Benchmark(name, data / name) for name in SETS[1:])
-    sets = [birds, aircraft, cars]
-    arms = {name: Arm(name, {"method": name, **chosen[name]}) for name in METHODS}
+    def on(name: str, variants: Mapping[str, Any], budget: Mapping[str, Any], seed: int) -> Any:
+        path, tests = data / name, {}
+        if name == "birds":
+            path, tests = path / "CUB_200_2011", {"waterbirds": data / "waterbirds"}
+        more = {"settings": settings, "tests": tests, "dataset": name}
+        return grid(variants, path, label_budgets=[budget], seeds=[seed], **more)
+
+    methods = {name: {"method": name, **chosen[name]} for name in METHODS}
     # A term that tuning switched off gets its default back, or there would be nothing to take out.
-    whole = {key: value for key, value in arms["protoreg"].settings.items() if value != 0}
-    ablation = [Arm(name, whole | changes) for name, changes in ABLATION.items()]
+    whole = {key: value for key, value in methods["protoreg"].items() if value != 0}
+    ablation = {name: whole | changes for name, changes in ABLATION.items()}
+    full = {name: methods[name] for name in AT_FULL_RATE}
     cells = []
     for seed in range(seeds):
-        cells += grid(list(arms.values()), sets, amounts=[LOW], seeds=[seed], settings=settings)
-        cells += grid(ablation, [aircraft], amounts=[LOW], seeds=[seed], settings=settings)
-    full = [arms[name] for name in AT_FULL_RATE]
-    return cells + grid(full, sets, amounts=[FULL], seeds=range(full_seeds), settings=settings)
+        cells += [cell for name in SETS for cell in on(name, methods, LOW, seed)]
+        cells += on("aircraft", ablation, LOW, seed)
+    for seed in range(full_seeds):
+        cells += [cell for name in SETS for cell in on(name, full, FULL, seed)]
+    return cells
 
 
 def tuned(arguments: argparse.Namespace, method: str, settings: Mapping[str, Any]) -> Any:
@@ -222,7 +231,7 @@ def main() -> None:
     study, results = Study(cells, arguments.work / "study"), None
     if not arguments.report:
         with suppress(KeyboardInterrupt):
-            results = study.run(arguments.ray)
+            results = run_study(study, arguments.ray)
     results = results or study.finished()
 
     claims = verdicts(results)
@@ -232,7 +241,7 @@ def main() -> None:
         "claims": claims,
         "rows": [asdict(row) for row in summarise(results)],
         "trials": {method: tuning["trials"] for method, tuning in tunings.items()},
-        "cells": [result.record() | {"hits": result.hits} for result in results],
+        "cells": [result.to_json() | {"hits": result.hits} for result in results],
     }
     save(arguments.name, figures)
     lines = [

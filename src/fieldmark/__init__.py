@@ -12,9 +12,8 @@ if TYPE_CHECKING:
     from fieldmark.checking.api import check
     from fieldmark.config.listing import methods
     from fieldmark.errors import FieldmarkError
-    from fieldmark.experiments.comparing import compare
-    from fieldmark.experiments.reproducing import reproduce
-    from fieldmark.experiments.tuning import tune
+    from fieldmark.experiments.api import compare, tune
+    from fieldmark.experiments.reproduction.api import reproduce
     from fieldmark.features.store import cache
     from fieldmark.inference.adding import add
     from fieldmark.inference.exporting import export
@@ -72,9 +71,8 @@ _HOMES = {
     "config.listing": ("methods",),
     "app.server": ("serve",),
     "checking.api": ("check",),
-    "experiments.comparing": ("compare",),
-    "experiments.reproducing": ("reproduce",),
-    "experiments.tuning": ("tune",),
+    "experiments.api": ("compare", "tune"),
+    "experiments.reproduction.api": ("reproduce",),
     "inference.adding": ("add",),
     "inference.exporting": ("export",),
     "reporting.explanation": ("explain",),

@@ -11,9 +11,8 @@ import fieldmark
 from fieldmark import FieldmarkError
 from fieldmark.algorithms.ce import CE
 from fieldmark.cli.main import app
-from fieldmark.config.run_config import resolve
-from fieldmark.experiments import tasks
-from fieldmark.experiments.study import Arm, Benchmark, Study, grid
+from fieldmark.experiments.grid import grid
+from fieldmark.experiments.study import Study
 from tests.photo_sets import snapshot
 from tests.study_sets import untimed, write_close_set
 
@@ -31,13 +30,6 @@ class Fragile(CE):
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     return write_close_set(tmp_path_factory.mktemp("close"))
-
-
-@pytest.fixture
-def trainings(monkeypatch):
-    seen, train = [], tasks.train
-    monkeypatch.setattr(tasks, "train", lambda **given: seen.append(given) or train(**given))
-    return seen
 
 
 @pytest.fixture(scope="module")
@@ -107,8 +99,8 @@ def test_finished_cells_stay_finished_when_the_study_moves_and_grows(
 
 def test_a_cell_is_known_by_its_photos_and_settings(study, data, tiny, tmp_path):
     def finished(data, **changes):
-        benchmark = Benchmark("d", data, tiny["cnn"] | changes, {"moved": study.other})
-        cells = grid([Arm("x", {"method": "ce"})], [benchmark], amounts=[{"rate": 1}])
+        settings = tiny["cnn"] | {"rate": 1} | changes
+        cells = grid({"x": {"method": "ce"}}, data, settings=settings, tests={"moved": study.other})
         return len(Study(cells, study.out).finished())
 
     changed = shutil.copytree(data, tmp_path / "data")
@@ -197,9 +189,10 @@ def test_a_dry_run_counts_and_times_but_writes_nothing(study, data, tiny, tmp_pa
     assert list(left["problems"]) == ["stochnorm"]
     assert not (tmp_path / "out").exists()
 
-    left = fieldmark.compare(data, study.out, dry_run=True, **study.arguments | {"seeds": 3})
-    assert (left["cells"], left["finished"]) == (12, 8)
-    assert left["seconds"] == pytest.approx(sum(c["seconds"] for c in study.found["cells"][4:]))
+    more = study.arguments | {"seeds": 3, "methods": "ce"}
+    left = fieldmark.compare(data, study.out, dry_run=True, **more)
+    assert (left["cells"], left["finished"]) == (6, 4)
+    assert left["seconds"] == pytest.approx(sum(c["seconds"] for c in study.found["cells"][5::2]))
 
 
 @pytest.mark.parametrize(
@@ -239,17 +232,17 @@ def test_bad_input_is_refused_before_any_work(changes, words, data, tiny, tmp_pa
     ],
 )
 def test_methods_with_their_own_recipes_hold_out_the_same_share(recipes, shared, fraction):
-    arms = [Arm(recipe, {"method": "ce", "recipe": recipe}) for recipe in recipes]
-    cells = grid(arms, [Benchmark("d", Path("d"))], seeds=[0, 1], settings=shared)
-    assert [resolve(cell.settings).data.val_fraction for cell in cells] == [fraction] * 4
+    arms = {recipe: {"method": "ce", "recipe": recipe} for recipe in recipes}
+    cells = grid(arms, Path("d"), seeds=[0, 1], settings=shared)
+    assert [cell.config.data.val_fraction for cell in cells] == [fraction] * 4
 
 
 def test_another_test_set_is_checked_against_the_classes(data, tiny, tmp_path):
     other = write_close_set(tmp_path / "other", [("train", 1), ("test", 1)])
-    cells = grid([Arm("ce", {"method": "ce"})], [Benchmark("d", data, tiny["cnn"], {"o": other})])
-    assert Study(cells, tmp_path / "out").planner.notes == []
+    cells = grid({"ce": {"method": "ce"}}, data, settings=tiny["cnn"], tests={"o": other})
+    assert Study(cells, tmp_path / "out").notes == []
     (other / "test/a").rename(other / "test/x")
-    (note,) = Study(cells, tmp_path / "out").planner.notes
+    (note,) = Study(cells, tmp_path / "out").notes
     assert "not trained on: x." in note
     for old, new in ("by", "cz"):
         (other / "test" / old).rename(other / "test" / new)
@@ -261,7 +254,10 @@ def test_a_folder_of_other_work_or_in_use_is_refused(study, data, tiny, tmp_path
     (tmp_path / "table.csv").write_text("mine")
     with pytest.raises(FieldmarkError, match="not a fieldmark study"):
         fieldmark.compare(data, tmp_path, methods="ce", **tiny["cnn"])
-    with Study([], study.out).store.claimed(), pytest.raises(FieldmarkError, match="Another study"):
+    with (
+        Study([], study.out).folder.claimed(),
+        pytest.raises(FieldmarkError, match="Another study"),
+    ):
         fieldmark.compare(data, study.out, **study.arguments)
 
 

@@ -15,14 +15,13 @@ from safetensors.numpy import load_file
 import fieldmark
 from fieldmark.cli.main import main
 from fieldmark.config import run_config
-from fieldmark.config.run_config import resolve
 from fieldmark.data.layouts import read_dataset
 from fieldmark.errors import FieldmarkError
-from fieldmark.experiments.cells import Result
-from fieldmark.experiments.reproduction.inputs import Inputs
-from fieldmark.experiments.reproduction.output import Outcomes, table_of
-from fieldmark.experiments.reproduction.plan import load_plan, plan_names, read_toml
-from fieldmark.experiments.reproduction.trainings import Trainings
+from fieldmark.experiments.reproduction.cells import table_cells
+from fieldmark.experiments.reproduction.data_root import DataRoot
+from fieldmark.experiments.reproduction.figures import figure_of, table_of
+from fieldmark.experiments.reproduction.paper_table import load_table, read_toml, table_names
+from fieldmark.experiments.results import CellResult
 from fieldmark.experiments.study import Study
 from fieldmark.models.loading import resolve_backbone
 from fieldmark.models.names import canonical_architecture
@@ -70,7 +69,7 @@ def reproduced(root, study, small):
     """All plans share one folder, and so their equal trainings."""
 
     def run(name, **changes):
-        has_probe = any("lp" in training.method for training in load_plan(name).trainings)
+        has_probe = any("lp" in training.method for training in load_table(name).runs)
         settings = small | ({"probe_epochs": 1} if has_probe else {}) | SMALLER.get(name, {})
         return fieldmark.reproduce(name, root, study, quiet=True, **settings | changes)
 
@@ -108,19 +107,18 @@ def by_place(report):
 
 
 def cells_of(name, root, scale=1.0, trials=0, **overrides):
-    plan = load_plan(name)
-    trainings = Trainings(plan=plan, scale=scale, seeds=1, trials=trials, overrides=overrides)
-    return trainings.cells(Inputs(plan, root, needs_weights=False))
+    plan = load_table(name)
+    found = DataRoot(plan, root, needs_weights=False)
+    return table_cells(plan, found, overrides, scale=scale, seeds=1, trials=trials)
 
 
 def settings_of(name, root, data, method, **changes):
     cells = cells_of(name, root, **changes)
     cell = next(c for (t, _), c in cells.items() if (t.data, t.method) == (data, method))
-    resolved = resolve(cell.settings)
-    return resolved.settings() | asdict(resolved.options)
+    return cell.config.settings() | asdict(cell.config.options)
 
 
-@pytest.mark.parametrize("name", plan_names())
+@pytest.mark.parametrize("name", table_names())
 def test_every_plan_runs_on_tiny_sets_in_the_official_layouts(name, reproduced, study):
     report = reproduced(name)
     for figure in report["figures"]:
@@ -140,14 +138,14 @@ def test_every_plan_runs_on_tiny_sets_in_the_official_layouts(name, reproduced, 
     assert [row["printed"].lstrip("'") for row in rows] == [f["printed"] for f in report["figures"]]
 
 
-@pytest.mark.parametrize("name", plan_names())
+@pytest.mark.parametrize("name", table_names())
 def test_at_full_scale_every_training_of_a_plan_is_valid_and_differs(name, root, stand_in_weights):
     cells = cells_of(name, root).values()
-    distinct = {repr(sorted(cell.settings.items())) for cell in cells}
+    distinct = {cell.config.fingerprint(cell.dataset) for cell in cells}
     # Figures 4 and 5 come back to the defaults in each of their panels.
     repeats = {"concept-tuning-figure-4": 3, "concept-tuning-figure-5": 6}.get(name, 0)
     assert len(distinct) == len(cells) - repeats
-    places = [(entry.row, entry.column) for entry in load_plan(name).entries]
+    places = [(entry.row, entry.column) for entry in load_table(name).entries]
     assert len(set(places)) == len(places)
 
 
@@ -159,7 +157,7 @@ def test_the_self_supervised_architectures_exist():
 def test_published_figures_agree_with_those_derived_from_them():
     def rows(name):
         table = defaultdict(list)
-        for entry in load_plan(name).entries:
+        for entry in load_table(name).entries:
             table[entry.row].append(entry.published.partition(" ±")[0])
         return [list(map(float, row)) for row in table.values() if "diverged" not in row]
 
@@ -184,8 +182,8 @@ def test_concept_tunings_protocol_follows_the_data_set(root, stand_in_weights):
 
 def test_the_scale_shortens_and_options_reach_only_their_methods(root):
     cells = cells_of("protoreg-5", root, scale=0.1, aggr_weight=3).values()
-    assert [cell.settings["epochs"] for cell in cells] == [10, 20, 30, 40] * 2
-    assert [cell.settings.get("aggr_weight") for cell in cells] == [None] * 4 + [3] * 4
+    assert [cell.config.explicit["epochs"] for cell in cells] == [10, 20, 30, 40] * 2
+    assert [cell.config.explicit.get("aggr_weight") for cell in cells] == [None] * 4 + [3] * 4
     short = settings_of("concept-tuning-3", root, "cub", "concept-tuning", scale=0.01)
     assert (short["epochs"], short["steps_per_epoch"], short["queue_init"]) == (1, 250, "empty")
 
@@ -232,20 +230,21 @@ def test_class_accuracy_is_that_of_the_named_classes(reproduced, study):
         assert figures[name, "gain top-5"]["ours"] == gain
 
 
-def test_a_mean_needs_every_seed_and_all_its_weights(tmp_path):
-    plan = load_plan("concept-tuning-5").narrowed(["cub", "ce"])
-    keys = [(training, seed) for seed in (0, 1) for training in plan.trainings]
+def test_a_mean_needs_every_seed_and_all_its_weights():
+    plan = load_table("concept-tuning-5").narrowed(["cub", "ce"])
+    keys = [(training, seed) for seed in (0, 1) for training in plan.runs]
     place = {"arm": "ce", "dataset": "cub", "amount": "all", "seed": 0, "method": "ce"}
-    results = [Result(**place, run="r", test={"top1": n / 10}) for n in range(8)]
+    results = [CellResult(**place, run="r", test={"top1": n / 10}) for n in range(8)]
 
     def shown():
-        outcomes = Outcomes(dict.fromkeys(keys), results, tmp_path)
-        figures = [outcomes.figure(entry) for entry in plan.entries]
+        figures = [
+            figure_of(entry, dict(zip(keys, results, strict=True)), 2) for entry in plan.entries
+        ]
         return table_of({"title": "", "seeds": 2, "departures": [], "figures": figures}).rows[0]
 
     # With two seeds 40 points apart, the margin is t(0.975, 1) = 12.706 times 20.
     assert shown()[1::4] == ["20.00 ± 254.12 (76.72 ± 0.21)", "35.00 ± 254.12 (78.74)"]
-    results[4] = Result(**place, error="Training diverged.", diverged=True)
+    results[4] = CellResult(**place, error="Training diverged.", diverged=True)
     assert [cell.partition(" ")[0] for cell in shown()[1:]] == [
         *("diverged", "30.00", "40.00", "50.00", "diverged")
     ]
@@ -267,8 +266,8 @@ def test_trials_search_the_methods_options_but_not_the_rates(reproduced, study):
 
 def test_a_search_cannot_switch_off_a_term_of_the_ablation(root, tmp_path):
     def searched(name):
-        jobs = Study([*cells_of(name, root, trials=2).values()], tmp_path).jobs
-        spaces = [job.search.space.choices for job in jobs if job.search]
+        study = Study([*cells_of(name, root, trials=2).values()], tmp_path)
+        spaces = [search.space.choices for search in study.searches.values()]
         return {value for space in spaces for values in space.values() for value in values}
 
     assert searched("protoreg-4") == searched("protoreg-5") - {0} != searched("protoreg-5")
@@ -277,9 +276,9 @@ def test_a_search_cannot_switch_off_a_term_of_the_ablation(root, tmp_path):
 def test_cars_needs_a_subfolder_beside_other_sets(tmp_path):
     loose = sets.cars(tmp_path)
     sets.cub(loose)
-    plan = load_plan("protoreg-1").narrowed(["cars"])
+    plan = load_table("protoreg-1").narrowed(["cars"])
     with pytest.raises(FieldmarkError, match=r"Stanford Cars lie directly in .* subfolder"):
-        Inputs(plan, loose, needs_weights=False)
+        DataRoot(plan, loose, needs_weights=False)
 
 
 def test_a_users_own_table_is_not_replaced(root, small, tmp_path):

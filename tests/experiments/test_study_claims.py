@@ -1,12 +1,14 @@
 from pathlib import Path
 
 from benchmarks import study
-from fieldmark.experiments.cells import Result
+from fieldmark.experiments.results import CellResult
 
 
 def test_the_ablation_compares_arms_with_the_same_rates():
     chosen = {method: {} for method in study.METHODS} | {"protoreg": {"lr": 0.123}}
-    arms = {cell.arm: cell.settings for cell in study.cells_of(Path("d"), chosen, {}, 1, 1)}
+    arms = {
+        cell.variant: cell.config.explicit for cell in study.cells_of(Path("d"), chosen, {}, 1, 1)
+    }
     claims = [claim for claim in study.CLAIMS["ProtoReg"] if claim.sets == ["aircraft"]]
     compared = {arm for claim in claims for arm, _ in (*claim.higher, *claim.lower)}
     assert {arms[arm].get("lr") for arm in compared} == {0.123}
@@ -16,7 +18,7 @@ def test_the_ablation_compares_arms_with_the_same_rates():
 
 def test_verdicts_that_leave_out_the_photos_noise_say_so():
     results = [
-        Result(
+        CellResult(
             arm=arm,
             method=arm,
             dataset=name,

@@ -10,16 +10,15 @@ from scipy import stats
 from sklearn.metrics import balanced_accuracy_score
 
 from benchmarks.study import SETS, verdicts
-from fieldmark.experiments.cells import Result
+from fieldmark.experiments.results import CellResult, paired, summarise
 from fieldmark.experiments.statistics import holm, interval, over_seeds, pooled
-from fieldmark.experiments.summary import paired, summarise
 from fieldmark.reporting.tables import Table
 
 
 def result(arm, seed, hits, labels=None):
     labels = [0] * len(hits) if labels is None else list(labels)
     score = float(np.mean(hits))
-    return Result(
+    return CellResult(
         arm=arm,
         dataset="d",
         amount="all",
@@ -90,8 +89,8 @@ def test_verdicts_costs_and_missing_seeds():
         for seed in range(4)
     ]
     failed = {"dataset": "d", "amount": "all", "seed": 0, "method": "m", "error": "no"}
-    results += [Result(arm="once", **failed), result("once", 2, np.ones(400))]
-    results.append(Result(arm="never", **failed))
+    results += [CellResult(arm="once", **failed), result("once", 2, np.ones(400))]
+    results.append(CellResult(arm="never", **failed))
     rows = {row.arm: row for row in summarise(results)}
     verdicts = ["baseline", "better", "within noise", "worse", "not tested", "failed"]
     assert [row.verdict for row in rows.values()] == verdicts

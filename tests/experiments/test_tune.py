@@ -3,16 +3,18 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from optuna import TrialPruned
 from typer.testing import CliRunner
 
 import fieldmark
 from fieldmark import FieldmarkError
 from fieldmark.algorithms.registry import BUILT_IN
 from fieldmark.cli.main import app
+from fieldmark.config.run_config import resolve
 from fieldmark.data.digests import FileDigest
-from fieldmark.experiments.search import Search, Trial, pruner, space_of
-from fieldmark.experiments.store import Store
-from fieldmark.experiments.tasks import run_trial
+from fieldmark.experiments.folder import StudyDirectory
+from fieldmark.experiments.grid import Cell
+from fieldmark.experiments.search import Pruner, Search, Trial, run_trial, search_space
 from tests.study_sets import untimed, write_close_set
 
 pytestmark = pytest.mark.xdist_group("tune")
@@ -21,6 +23,11 @@ pytestmark = pytest.mark.xdist_group("tune")
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     return write_close_set(tmp_path_factory.mktemp("close"))
+
+
+def search_of(method, tiny, trials, parallel):
+    config = resolve({"data": "d", "method": method, **tiny["cnn"]})
+    return Search(Cell(variant=method, dataset="d", config=config, trials=trials), "", parallel)
 
 
 def test_the_best_trial_repeats_and_a_stopped_search_ends_the_same(data, tiny, tmp_path, interrupt):
@@ -60,26 +67,27 @@ def test_no_test_photo_is_read_and_no_point_is_tried_twice(data, tiny, tmp_path,
 
 def test_baselines_search_the_rates_too_and_given_values_stay():
     def names(method, **given):
-        return space_of({"data": "d", "method": method, **given}).names
+        return search_space(resolve({"data": "d", "method": method, **given})).names
 
     for method in BUILT_IN.keys() - {"auto", "probe", "scratch"}:
         assert names(method) == ["lr", "head_lr", *fieldmark.methods(method)[0]["space"]]
     assert names("protoreg", lr=1, sep_weight=0) == ["head_lr", "aggr_weight"]
     assert names("scratch") == names("probe", probe_solver="epochs") == ["head_lr"]
+    assert names("probe", probe_solver="best") == names("auto") == []
     with pytest.raises(FieldmarkError, match="--trials must be from 1"):
         fieldmark.tune("d", "out", method="ce", trials=0)
 
 
 def test_the_order_in_which_trials_finish_changes_no_suggestion(tiny, tmp_path):
     def suggestions(seed):
-        store, rng = Store(tmp_path / str(seed)), np.random.default_rng(seed)
-        search = Search("s", {"data": "d", "method": "bss", **tiny["cnn"]}, 30, 4, store)
+        store, rng = StudyDirectory(tmp_path / str(seed)), np.random.default_rng(seed)
+        search = search_of("bss", tiny, trials=30, parallel=4)
         running = []
         while not search.is_done:
             running += iter(search.ask, None)
             assert len(running) <= 4
             trial = running.pop(rng.integers(len(running)) if seed else 0)
-            score = -abs(np.log(trial.point["lr"] / 3))
+            score = -abs(np.log(trial.params["lr"] / 3))
             search.tell(replace(trial, state="complete", score=score, loss=0.0), store)
         return search.finished
 
@@ -91,26 +99,29 @@ def test_the_order_in_which_trials_finish_changes_no_suggestion(tiny, tmp_path):
 
 def test_a_trial_below_the_median_stops_after_a_third_of_its_epochs(data, tiny, tmp_path):
     def known(*levels):
-        done = {"values": {}, "point": {}, "state": "complete"}
+        done = {"values": {}, "params": {}, "state": "complete"}
         return [Trial(number=n, score=s, curve=[s] * 6, **done) for n, s in enumerate(levels)]
 
-    for score, expected in ((0.4, [False, True]), (0.6, [False, False])):
-        should_stop = pruner(known(0.2, 0.5, 0.9), 6)
-        assert [should_stop(epoch, score) for epoch in (1, 2)] == expected
+    low, high = (Pruner(known(0.2, 0.5, 0.9), 6) for _ in range(2))
+    for pruner, epoch, score in ((high, 1, 0.6), (high, 2, 0.6), (low, 1, 0.4)):
+        pruner.on_epoch_end({"epoch": epoch, "prelude": False, "val_top1": score})
+    low.on_epoch_end({"epoch": 2, "prelude": True, "val_top1": 0.4})
+    with pytest.raises(TrialPruned):
+        low.on_epoch_end({"epoch": 2, "prelude": False, "val_top1": 0.4})
 
-    given = {"data": data, "method": "lp-ft", **tiny["cnn"], "epochs": 6}
-    trial = Trial(number=2, values={}, point={})
-    pruned = run_trial(trial, given, known(2, 2), 6, tmp_path / "work")
+    given = resolve({"data": data, "method": "lp-ft", **tiny["cnn"], "epochs": 6})
+    trial = Trial(number=2, values={}, params={})
+    pruned = run_trial(trial, given, known(2, 2), tmp_path / "work")
     assert (pruned.state, len(pruned.curve)) == ("pruned", 2)
     wild = replace(trial, values={"lr": 1e30})
-    assert run_trial(wild, given, [], 6, tmp_path / "work").state == "diverged"
+    assert run_trial(wild, given, [], tmp_path / "work").state == "diverged"
 
 
 @pytest.mark.parametrize("method", ["ce", "protoreg"])
-def test_the_opening_trials_span_the_rates_alike_for_all_methods(method, tiny, tmp_path):
-    search = Search("s", {"data": "d", "method": method, **tiny["cnn"]}, 5, 5, Store(tmp_path))
+def test_the_opening_trials_span_the_rates_alike_for_all_methods(method, tiny):
+    search = search_of(method, tiny, trials=5, parallel=5)
     trials = list(iter(search.ask, None))
     for rate in ("lr", "head_lr"):
-        usual = getattr(search.resolved.optim, rate)
+        usual = getattr(search.config.optim, rate)
         factors = [trial.values.get(rate, usual) / usual for trial in trials]
         assert factors == pytest.approx([1, 1 / 3, 3, 1 / 10, 10], rel=0.05)

@@ -1,9 +1,12 @@
 """What several commands share."""
 
 from collections.abc import Mapping
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Option
+
+from fieldmark.errors import FieldmarkError
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON only.")]
 Device = Annotated[str | None, Option(help="auto (the default), cpu, mps, cuda or cuda:N.")]
@@ -11,6 +14,60 @@ Quiet = Annotated[bool, Option("--quiet", help="Print no progress or notes.")]
 SkipUnreadable = Annotated[
     bool, Option("--skip-unreadable", help="Go on without photos that cannot be read.")
 ]
+
+# The flags of the commands that train.
+Backbone = Annotated[
+    str | None, Option(help="A timm name, dinov2-small (the default), -base, -large, or a file.")
+]
+Architecture = Annotated[
+    str | None,
+    Option(help="The model that a weights file is for: resnet50, simclr-resnet50, byol-..."),
+]
+Size = Annotated[int | None, Option(help="The input's side in pixels.")]
+Epochs = Annotated[int | None, Option(help="Passes over the training photos.")]
+BatchSize = Annotated[int | None, Option(help="Photos in a step, over all devices.")]
+Seed = Annotated[int | None, Option(help="For the split, the order and the views.")]
+Seeds = Annotated[int, Option(help="How many: each draws its own split and order.")]
+Shots = Annotated[int | None, Option(help="Photos a class, validation included.")]
+Rate = Annotated[float | None, Option(help="The share of training photos to keep.")]
+RecipeName = Annotated[str | None, Option(help="protoreg-paper, concept-tuning-paper...")]
+ConfigFile = Annotated[Path | None, Option(help="A TOML file, such as RUN/config.toml.")]
+Assignments = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Any run setting or method option; repeatable."),
+]
+Ray = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Train on this Ray cluster: auto or HOST:PORT.")
+]
+DryRun = Annotated[
+    bool, Option("--dry-run", help="Count the work that is left, and estimate its time.")
+]
+
+
+def parse_settings(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
+    """The flags that were given, and each KEY=VALUE of `--set`."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    assigned = {}
+    for assignment in assignments or ():
+        key, equals, value = assignment.partition("=")
+        key = key.strip().lower().replace("-", "_")
+        if not (key and equals):
+            raise FieldmarkError(f"--set takes KEY=VALUE, such as lr=0.001, not '{assignment}'.")
+        if key in ("out", "config", "overwrite", "quiet"):
+            raise FieldmarkError(f"Give {key} as --{key}, not through --set.")
+        if key in ("on_epoch", "callback"):
+            raise FieldmarkError(f"{key} takes a function, so it is for Python only.")
+        if key in given:
+            raise FieldmarkError(f"{key} is given both directly and through --set. Keep one.")
+        assigned[key] = value.strip()
+    return given | assigned
+
+
+def with_arguments(settings: Mapping[str, Any], **arguments: Any) -> dict[str, Any]:
+    """The settings with a function's own arguments, which `--set` may not give."""
+    if misplaced := settings.keys() & {"data", *arguments}:
+        raise FieldmarkError(f"Give {min(misplaced)} directly, not through --set.")
+    return {**settings, **arguments}
 
 
 def describe_scores(scores: Mapping[str, float], count: int) -> str:

@@ -9,24 +9,31 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import fieldmark
-from fieldmark.cli.common import AsJson, Device, Quiet
-from fieldmark.cli.training import Assignments, Backbone, _settings
+from fieldmark.cli.common import (
+    Architecture,
+    AsJson,
+    Assignments,
+    Backbone,
+    BatchSize,
+    ConfigFile,
+    Device,
+    DryRun,
+    Epochs,
+    Quiet,
+    Rate,
+    Ray,
+    RecipeName,
+    Seed,
+    Seeds,
+    Shots,
+    Size,
+    parse_settings,
+    with_arguments,
+)
 from fieldmark.errors import FieldmarkError
 
-Ray = Annotated[
-    str | None, Option(metavar="ADDRESS", help="Train on this Ray cluster: auto or HOST:PORT.")
-]
-DryRun = Annotated[
-    bool, Option("--dry-run", help="Count the work that is left, and estimate its time.")
-]
 _Data = Annotated[Path, Argument(help="Class folders, a label table, or a benchmark's folder.")]
 _Out = Annotated[Path, Option(help="The study's folder.")]
-_Architecture = Annotated[str | None, Option(help="The model that a weights file is for.")]
-_Size = Annotated[int | None, Option(help="The input's side in pixels.")]
-_Epochs = Annotated[int | None, Option(help="Passes over the training photos.")]
-_BatchSize = Annotated[int | None, Option(help="Photos in a step.")]
-_Recipe = Annotated[str | None, Option(help="A named recipe, such as protoreg-paper.")]
-_Config = Annotated[Path | None, Option(help="A TOML file of settings.")]
 
 
 def compare(
@@ -35,7 +42,7 @@ def compare(
     methods: Annotated[
         str, Option(help="Such as ce,protoreg. One may carry settings: 'protoreg sep_weight=0'.")
     ],
-    seeds: Annotated[int, Option(help="How many: each draws its own split and order.")] = 3,
+    seeds: Seeds = 3,
     rates: Annotated[
         list[str] | None,
         Option("--rates", "--rate", help="Shares of the training photos, such as 0.15,1."),
@@ -48,12 +55,12 @@ def compare(
         list[Path] | None, Option("--test", metavar="DATA", help="Another test set; repeatable.")
     ] = None,
     backbone: Backbone = None,
-    architecture: _Architecture = None,
-    size: _Size = None,
-    epochs: _Epochs = None,
-    batch_size: _BatchSize = None,
-    recipe: _Recipe = None,
-    config: _Config = None,
+    architecture: Architecture = None,
+    size: Size = None,
+    epochs: Epochs = None,
+    batch_size: BatchSize = None,
+    recipe: RecipeName = None,
+    config: ConfigFile = None,
     assignments: Assignments = None,
     device: Device = None,
     ray: Ray = None,
@@ -63,7 +70,7 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Compare methods on the same splits, with error bars. Run again, it resumes."""
-    settings = _settings(
+    settings = parse_settings(
         assignments,
         backbone=backbone,
         architecture=architecture,
@@ -86,8 +93,8 @@ def compare(
         "dry_run": dry_run,
         "keep_models": keep_models,
     }
-    _refuse_as_settings(settings, *own)
-    comparison = fieldmark.compare(data, out, config=config, quiet=quiet, **own, **settings)
+    settings = with_arguments(settings, **own)
+    comparison = fieldmark.compare(data, out, config=config, quiet=quiet, **settings)
     if as_json or dry_run:
         _print_plainly(comparison, as_json)
     else:
@@ -110,15 +117,15 @@ def tune(
     trials: Annotated[int, Option(help="In all. Raise it later to go on.")] = 20,
     parallel: Annotated[int, Option(help="Trials that may run at once on Ray.")] = 4,
     backbone: Backbone = None,
-    architecture: _Architecture = None,
-    size: _Size = None,
-    epochs: _Epochs = None,
-    batch_size: _BatchSize = None,
-    seed: Annotated[int | None, Option(help="For the split, the order and the views.")] = None,
-    shots: Annotated[int | None, Option(help="Photos a class, validation included.")] = None,
-    rate: Annotated[float | None, Option(help="The share of training photos to keep.")] = None,
-    recipe: _Recipe = None,
-    config: _Config = None,
+    architecture: Architecture = None,
+    size: Size = None,
+    epochs: Epochs = None,
+    batch_size: BatchSize = None,
+    seed: Seed = None,
+    shots: Shots = None,
+    rate: Rate = None,
+    recipe: RecipeName = None,
+    config: ConfigFile = None,
     assignments: Assignments = None,
     device: Device = None,
     ray: Ray = None,
@@ -127,7 +134,7 @@ def tune(
     as_json: AsJson = False,
 ) -> None:
     """Search a method's settings on validation photos. Run again, it resumes."""
-    settings = _settings(
+    settings = parse_settings(
         assignments,
         backbone=backbone,
         architecture=architecture,
@@ -147,8 +154,8 @@ def tune(
         "ray": ray,
         "dry_run": dry_run,
     }
-    _refuse_as_settings(settings, *own)
-    tuning = fieldmark.tune(data, out, config=config, quiet=quiet, **own, **settings)
+    settings = with_arguments(settings, **own)
+    tuning = fieldmark.tune(data, out, config=config, quiet=quiet, **settings)
     if as_json or dry_run:
         _print_plainly(tuning, as_json)
         return
@@ -161,13 +168,8 @@ def tune(
     print(f"Train it with: fieldmark train --config {best} --out RUN")
 
 
-def _refuse_as_settings(settings: dict[str, Any], *flags: str) -> None:
-    if misplaced := settings.keys() & {"data", *flags}:
-        raise FieldmarkError(f"Give {min(misplaced)} directly, not through --set.")
-
-
 def _print_plainly(outcome: dict[str, Any], as_json: bool) -> None:
-    from fieldmark.experiments.estimating import describe_estimate
+    from fieldmark.experiments.dry_run import describe_estimate
 
     print(json.dumps(outcome) if as_json else describe_estimate(outcome))
 

@@ -7,9 +7,17 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import fieldmark
-from fieldmark.cli.common import AsJson, Device, Quiet
-from fieldmark.cli.experiments import DryRun, Ray, _refuse_as_settings
-from fieldmark.cli.training import Assignments, _settings
+from fieldmark.cli.common import (
+    AsJson,
+    Assignments,
+    Device,
+    DryRun,
+    Quiet,
+    Ray,
+    Seeds,
+    parse_settings,
+    with_arguments,
+)
 from fieldmark.errors import FieldmarkError
 
 
@@ -23,7 +31,7 @@ def reproduce(
         Option(metavar="NAMES", help="Only these rows or columns: ce,protoreg. Repeat to narrow."),
     ] = None,
     scale: Annotated[float, Option(help="The share of each training's length to run.")] = 1.0,
-    seeds: Annotated[int, Option(help="How many: each draws its own split and order.")] = 1,
+    seeds: Seeds = 1,
     trials: Annotated[int, Option(help="Tuning trials for each method's options.")] = 0,
     backbone: Annotated[str | None, Option(help="Other weights than the paper's.")] = None,
     size: Annotated[int | None, Option(help="The input's side in pixels, in place of 224.")] = None,
@@ -42,11 +50,11 @@ def reproduce(
         raise FieldmarkError(
             "Give a table, --data-root and --out. `fieldmark reproduce --list` shows the tables."
         )
-    settings = _settings(assignments, backbone=backbone, size=size, device=device)
+    settings = parse_settings(assignments, backbone=backbone, size=size, device=device)
     own: dict[str, Any] = {"only": only or (), "scale": scale, "seeds": seeds, "trials": trials}
     own |= {"table": table, "data_root": data_root, "ray": ray, "dry_run": dry_run}
-    _refuse_as_settings(settings, *own)
-    report = fieldmark.reproduce(out=out, quiet=quiet, **own, **settings)
+    settings = with_arguments(settings, **own)
+    report = fieldmark.reproduce(out=out, quiet=quiet, **settings)
     print(json.dumps(report) if as_json else _described(report, out))
     if failed := sum(figure["state"] == "failed" for figure in report.get("figures", ())):
         raise FieldmarkError(
@@ -57,8 +65,8 @@ def reproduce(
 
 
 def _described(report: dict[str, Any], out: Path) -> str:
-    from fieldmark.experiments.estimating import describe_estimate
-    from fieldmark.experiments.reproduction.output import departure_notes, table_of
+    from fieldmark.experiments.dry_run import describe_estimate
+    from fieldmark.experiments.reproduction.figures import departure_notes, table_of
 
     if "estimate" in report:
         estimate = describe_estimate(report["estimate"])
@@ -68,10 +76,10 @@ def _described(report: dict[str, Any], out: Path) -> str:
 
 
 def _print_plans(as_json: bool) -> None:
-    from fieldmark.experiments.reproduction.plan import list_plans
+    from fieldmark.experiments.reproduction.paper_table import list_tables
     from fieldmark.reporting.tables import Table
 
-    plans = list_plans()
+    plans = list_tables()
     rows = [(p["name"], str(p["trainings"]), p["title"].partition(": ")[2]) for p in plans]
     table = Table(("Name", "Trainings", "Shows"), rows)
     print(json.dumps(plans) if as_json else table.terminal().rstrip())

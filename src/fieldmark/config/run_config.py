@@ -116,7 +116,9 @@ class RunConfig:
 
     def fingerprint(self, photos: str) -> str:
         """A digest of the `identity`. Runs and a study's cells with equal ones are the same."""
-        text = json.dumps(self.identity(photos), sort_keys=True)
+        # A default of 10 and a given 10.0 are one value.
+        identity = json.loads(json.dumps(self.identity(photos)), parse_int=float)
+        text = json.dumps(identity, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -28,6 +28,7 @@ class Dataset:
     notes: tuple[str, ...] = ()  # what the reader left out or interpreted, for the user's eyes
     empty: tuple[str, ...] = ()  # classes without photos: each one's folder, or else its name
     missing: tuple[str, ...] = ()  # photos that a list names but that are absent
+    partial: tuple[str, ...] = ()  # the note, if this is only part of a benchmark
     unjoined: tuple[Sample, ...] = ()  # as they were before duplicates were put in one group
 
 

@@ -12,8 +12,6 @@ from fieldmark.data.layouts.text import NumberedRow, check_text, read_csv, read_
 from fieldmark.data.names import left_out_note
 from fieldmark.errors import FieldmarkError, truncate_list
 
-PARTIAL = "This is part of"  # how the note on an incomplete copy begins
-
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
@@ -91,22 +89,25 @@ class Benchmark:
             raise self.error(f"{root} holds none of the listed photos{such_as}")
         missing = tuple(sorted(paths.keys() - on_disk))
         empty = tuple(sorted({s.label for s in listed} - {s.label for s in samples}))
+        partial = self.partial_note(samples, len(listed))
         notes = (
-            *self.partial_note(samples, len(listed)),
+            *partial,
             *left_out_note(missing, "photo", "listed but absent"),
             *left_out_note(sorted(on_disk - paths.keys()), "photo", "in no list"),
             *left_out_note(empty, "class", "with no photos"),
             *notes,
         )
-        return Dataset(self.name, root, samples, notes, empty=empty, missing=missing)
+        return Dataset(
+            self.name, root, samples, notes, empty=empty, missing=missing, partial=partial
+        )
 
-    def partial_note(self, samples: Sequence[Sample], listed: int = 0) -> list[str]:
+    def partial_note(self, samples: Sequence[Sample], listed: int = 0) -> tuple[str, ...]:
         """A note, if these are not the whole set."""
         classes, photos = len({sample.label for sample in samples}), max(self.photos, listed)
         if classes >= self.classes and len(samples) >= photos:
-            return []
-        return [
-            f"{PARTIAL} {self.title}: {classes} of {self.classes} classes and {len(samples):,} of "
-            f"{photos:,} photos. Scores do not compare with published ones. The whole set is at "
-            f"{self.source}."
-        ]
+            return ()
+        return (
+            f"This is part of {self.title}: {classes} of {self.classes} classes and "
+            f"{len(samples):,} of {photos:,} photos. Scores do not compare with published ones. "
+            f"The whole set is at {self.source}.",
+        )

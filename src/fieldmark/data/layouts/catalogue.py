@@ -138,7 +138,8 @@ def _read_caltech(benchmark: Benchmark, root: Path) -> Dataset:
     notes = ["Caltech101 has no official split: this is a fixed one of 50%, 25% and 25%."]
     if _CLUTTER in folders:
         notes.append(f"Left out {_CLUTTER}, which is clutter and not a class.")
-    return Dataset(benchmark.name, root, samples, (*benchmark.partial_note(samples), *notes))
+    partial = benchmark.partial_note(samples)
+    return Dataset(benchmark.name, root, samples, (*partial, *notes), partial=partial)
 
 
 def _hash(path: str) -> bytes:

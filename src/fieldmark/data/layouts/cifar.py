@@ -86,8 +86,9 @@ def read(benchmark: Benchmark, root: Path) -> Dataset:
             f"Cannot unpack {benchmark.title} into {cache}: {error.strerror or error}. Make room, "
             "or set FIELDMARK_CACHE to another folder."
         ) from error
-    notes = (*benchmark.partial_note(samples), f"The pictures are unpacked in {cache}.")
-    return Dataset(benchmark.name, cache, tuple(samples), notes)
+    partial = benchmark.partial_note(samples)
+    notes = (*partial, f"The pictures are unpacked in {cache}.")
+    return Dataset(benchmark.name, cache, tuple(samples), notes, partial=partial)
 
 
 def _unpickle(file: Path) -> Any:

@@ -1,4 +1,4 @@
-"""A paper's table as a plan: for each entry, what to train, what to measure, what was published."""
+"""A paper's table, read from its plan: what to train, what to measure, and what was published."""
 
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,9 @@ _NOT_SETTINGS = ("name", "published", "measure", "against", "run", *_ARGUMENTS)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training:
+class RunSpec:
+    """A run as a plan names it, before the seed, the paths and the user's settings are known."""
+
     data: str
     method: str
     weights: str | None = None  # none: the recipe's
@@ -27,42 +29,46 @@ class Training:
     settings: tuple[tuple[str, Any], ...] = ()
 
     @property
-    def arm(self) -> str:
+    def variant(self) -> str:
         words = [self.method, self.weights, *(f"{key}={value}" for key, value in self.settings)]
         return " ".join(filter(None, words))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class TableEntry:
+    """One published figure."""
+
     row: str
     column: str
     measure: str
     arguments: Mapping[str, Any]
-    trainings: tuple[Training, ...]  # the entry is their mean; none if it cannot be run
-    against: Training | None
+    runs: tuple[RunSpec, ...]  # the entry is their mean; none if it cannot be run
+    against: RunSpec | None
     published: str  # as printed
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class PaperTable:
+    """A table or an ablation of one of the papers."""
+
     name: str
     title: str
     paper: Mapping[str, Any]  # its section of papers.toml
     departures: tuple[str, ...]
     nonzero: tuple[str, ...]  # options that a search may not switch off
-    entries: tuple[Entry, ...]
+    entries: tuple[TableEntry, ...]
 
     @property
-    def trainings(self) -> list[Training]:
-        wanted = (each for entry in self.entries for each in (*entry.trainings, entry.against))
+    def runs(self) -> list[RunSpec]:
+        wanted = (each for entry in self.entries for each in (*entry.runs, entry.against))
         return list(dict.fromkeys(filter(None, wanted)))
 
     @property
     def data(self) -> list[str]:
         """The sets that it trains on."""
-        return list(dict.fromkeys(training.data for training in self.trainings))
+        return list(dict.fromkeys(run.data for run in self.runs))
 
-    def narrowed(self, only: Sequence[str]) -> "Plan":
+    def narrowed(self, only: Sequence[str]) -> "PaperTable":
         """The entries that match every term. A term's commas separate alternatives."""
         entries = self.entries
         for term in only:
@@ -78,31 +84,31 @@ class Plan:
         return replace(self, entries=entries)
 
 
-def plan_names() -> list[str]:
+def table_names() -> list[str]:
     names = sorted((file.stem for file in FOLDER.glob("*-*.toml")), key=natural_key)
     return sorted(names, key=lambda name: (not name.startswith("protoreg"), "-figure-" in name))
 
 
-def list_plans() -> list[dict[str, Any]]:
+def list_tables() -> list[dict[str, Any]]:
     return [
-        {"name": plan.name, "title": plan.title, "trainings": len(plan.trainings)}
-        for plan in map(load_plan, plan_names())
+        {"name": table.name, "title": table.title, "trainings": len(table.runs)}
+        for table in map(load_table, table_names())
     ]
 
 
-def load_plan(name: str) -> Plan:
+def load_table(name: str) -> PaperTable:
     typed = "-".join(name.lower().replace("_", " ").split())
-    known = {alias: each for each in plan_names() for alias in (each, each.replace("-table", ""))}
+    known = {alias: each for each in table_names() for alias in (each, each.replace("-table", ""))}
     if typed not in known:
         raise FieldmarkError(
-            f"Unknown table '{name}'.{suggest(typed, plan_names())} `fieldmark reproduce --list` "
+            f"Unknown table '{name}'.{suggest(typed, table_names())} `fieldmark reproduce --list` "
             "shows them all."
         )
     name = known[typed]
     content = read_toml(name)
     paper = read_toml("papers")[content["paper"]]
     place = name.removeprefix(content["paper"]).replace("-", " ").title()
-    return Plan(
+    return PaperTable(
         name=name,
         title=f"{paper['title']},{place}: {content['title']}",
         paper=paper,
@@ -119,7 +125,7 @@ def read_toml(name: str) -> dict[str, Any]:
     return content
 
 
-def _entries(content: Mapping[str, Any]) -> Iterator[Entry]:
+def _entries(content: Mapping[str, Any]) -> Iterator[TableEntry]:
     columns = content["columns"]
     for row in _expanded(content["rows"]):
         figures = row.get("published", [""] * len(columns))
@@ -127,14 +133,14 @@ def _entries(content: Mapping[str, Any]) -> Iterator[Entry]:
             values = content.get("all", {}) | row | column
             weights = values.get("weights")
             several = weights if isinstance(weights, list) else [weights]
-            trainings = tuple(_training(values | {"weights": each}) for each in several)
-            yield Entry(
+            runs = tuple(_run_spec(values | {"weights": each}) for each in several)
+            yield TableEntry(
                 row=_name(row),
                 column=_name(column),
                 measure=values.get("measure", "top1"),
                 arguments={key: values[key] for key in _ARGUMENTS if key in values},
-                trainings=trainings if values.get("run", True) else (),
-                against=_training(values | values["against"]) if "against" in values else None,
+                runs=runs if values.get("run", True) else (),
+                against=_run_spec(values | values["against"]) if "against" in values else None,
                 published=published,
             )
 
@@ -148,10 +154,10 @@ def _expanded(rows: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
             yield fixed | dict(zip(lists, values, strict=True))
 
 
-def _training(values: Mapping[str, Any]) -> Training:
+def _run_spec(values: Mapping[str, Any]) -> RunSpec:
     rest = {key: value for key, value in values.items() if key not in _NOT_SETTINGS}
     own = {key: rest.pop(key, None) for key in ("data", "method", "weights", "rate")}
-    return Training(**own, settings=tuple(sorted(rest.items())))
+    return RunSpec(**own, settings=tuple(sorted(rest.items())))
 
 
 def _name(line: Mapping[str, Any]) -> str:
@@ -164,5 +170,5 @@ def _name(line: Mapping[str, Any]) -> str:
     return line.get("name") or ", ".join(words)
 
 
-def _words(entry: Entry) -> set[str]:
+def _words(entry: TableEntry) -> set[str]:
     return set(f"{entry.row}, {entry.column}".casefold().split(", "))

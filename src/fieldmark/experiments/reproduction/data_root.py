@@ -6,39 +6,38 @@ from pathlib import Path
 from fieldmark.data.dataset import Dataset
 from fieldmark.data.files import listing
 from fieldmark.data.layouts import read_dataset
-from fieldmark.data.layouts.benchmark import PARTIAL
 from fieldmark.data.layouts.catalogue import BENCHMARKS
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.experiments.reproduction.measures import SHIFTED, is_shifted
-from fieldmark.experiments.reproduction.plan import Plan, read_toml
+from fieldmark.experiments.reproduction.paper_table import PaperTable, read_toml
 
 
-class Inputs:
-    """Refuses a root that lacks anything, and names all that it lacks at once."""
+class DataRoot:
+    """The `paths` and `weights` that a table needs. All that is absent is refused at once."""
 
-    def __init__(self, plan: Plan, root: Path, needs_weights: bool) -> None:
+    def __init__(self, table: PaperTable, root: Path, needs_weights: bool) -> None:
         if not root.is_dir():
             raise FieldmarkError(f"{root} is not a folder. Give --data-root the sets' folder.")
         self.paths: dict[str, Path] = {}
         self.weights: dict[str, dict[str, str]] = {}  # the settings that load each
         self.departures: list[str] = []
         absent = []
-        for name in [*plan.data, *[SHIFTED] * is_shifted(plan)]:
-            if path := _find(name, root, plan.paper.get("data", {}).get(name, {}).get("list")):
+        for name in [*table.data, SHIFTED] if is_shifted(table) else table.data:
+            if path := _find(name, root, table.paper.get("data", {}).get(name, {}).get("list")):
                 self.paths[name] = path
                 if path == root:
                     _check_alone(name, root)
             else:
                 absent.append(f"{BENCHMARKS[name].title} (from {BENCHMARKS[name].source})")
         known = read_toml("papers")["weights"]
-        for name in dict.fromkeys(each.weights for each in plan.trainings if each.weights):
+        for name in dict.fromkeys(each.weights for each in table.runs if each.weights):
             file, architecture = root / "weights" / known[name]["file"], known[name]["architecture"]
             self.weights[name] = {"backbone": str(file), "architecture": architecture}
             if needs_weights and not file.is_file():
                 absent.append(f"weights/{file.name} (from {known[name]['source']})")
         if absent:
             raise FieldmarkError(
-                f"{plan.name} needs what {root} lacks: {'; '.join(absent)}. Put that there, or "
+                f"{table.name} needs what {root} lacks: {'; '.join(absent)}. Put that there, or "
                 "run a part of the table with --only."
             )
 
@@ -46,9 +45,9 @@ class Inputs:
         for name, dataset in datasets.items():
             if dataset.layout != name:
                 self.departures.append(_stand_in(name, dataset))
-            self.departures += (note for note in dataset.notes if note.startswith(PARTIAL))
+            self.departures += dataset.partial
         if SHIFTED in datasets:
-            for name in plan.data:
+            for name in table.data:
                 _check_shift(datasets[name], datasets[SHIFTED])
 
 
@@ -89,8 +88,8 @@ def _check_shift(trained: Dataset, shifted: Dataset) -> None:
             f"{shifted.root} has no test photos, and its other splits show CUB's training birds. "
             f"{BENCHMARKS[SHIFTED].remedy}"
         )
-    if strangers := sorted(species - {sample.label for sample in trained.samples}):
+    if unseen := sorted(species - {sample.label for sample in trained.samples}):
         raise FieldmarkError(
             f"{shifted.root} tests species that {trained.root} lacks: "
-            f"{truncate_list(strangers, 3)}. Give both sets whole, or the same species of each."
+            f"{truncate_list(unseen, 3)}. Give both sets whole, or the same species of each."
         )

@@ -1,21 +1,70 @@
-"""From a study's results to one row for each arm, data set and amount."""
+"""Each cell's scores, and their summary over seeds. The fields are the keys of results.json."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fieldmark.errors import FieldmarkError
 from fieldmark.evaluation.metrics import ALPHA
-from fieldmark.experiments.cells import Result
+from fieldmark.experiments.grid import Cell
 from fieldmark.experiments.statistics import Estimate, holm, interval, over_seeds
+from fieldmark.runs.run import Run
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
-    """Scores are fractions; a margin is half the width of a 95% interval."""
+class CellResult:
+    """The scores of one cell's run, or the `error` that it ended with."""
+
+    arm: str  # the cell's variant
+    dataset: str
+    amount: str  # its label budget
+    seed: int
+    method: str
+    error: str | None = None
+    diverged: bool = False
+    chosen: dict[str, Any] = field(default_factory=dict)  # by its search
+    trials: int = 0
+    val: dict[str, float] | None = None
+    test: dict[str, float] | None = None
+    extra: dict[str, dict[str, float]] = field(default_factory=dict)  # by further test set
+    counts: dict[str, int] = field(default_factory=dict)
+    kept_epoch: int | None = None
+    seconds: float = 0.0
+    tuning_seconds: float = 0.0
+    run: str | None = None  # its folder, within `study`
+    # The rest stay out of results.json.
+    hits: str = field(default="", repr=False)  # "1" for each test photo that it gets right
+    labels: list[int] = field(default_factory=list, repr=False)
+    cell: Cell | None = field(default=None, repr=False)
+    study: Path = field(default=Path(), repr=False)
+
+    def to_json(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
+
+    def open_run(self) -> Run:
+        assert self.run is not None
+        return Run(self.study / self.run)
+
+    def score(self, split: str = "test", metric: str = "top1") -> float:
+        """On "val", on "test", or on a further test set by its name."""
+        if (scores := (self.extra | {"val": self.val, "test": self.test})[split]) is None:
+            raise FieldmarkError(f"There are no {split} photos.")
+        return scores[metric]
+
+    def drop(self, test: str) -> float:
+        """The share of its top-1 that it loses on a further test set."""
+        own = self.score()
+        return (own - self.extra[test]["top1"]) / own if own else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class SummaryRow:
+    """Cells that differ only in their seed. A margin is half the width of a 95% interval."""
 
     dataset: str
     amount: str
@@ -36,15 +85,18 @@ class Row:
     extra: dict[str, dict[str, float | None]] = field(default_factory=dict)
 
 
-def summarise(results: Sequence[Result], baseline: str = "ce", metric: str = "top1") -> list[Row]:
-    columns: dict[tuple[str, str], dict[str, list[Result]]] = {}
+def summarise(
+    results: Sequence[CellResult], baseline: str = "ce", metric: str = "top1"
+) -> list[SummaryRow]:
+    """A row for each variant, data set and label budget, tested against the baseline's."""
+    columns: dict[tuple[str, str], dict[str, list[CellResult]]] = {}
     for result in results:
-        arms = columns.setdefault((result.dataset, result.amount), {})
-        arms.setdefault(result.arm, []).append(result)
+        variants = columns.setdefault((result.dataset, result.amount), {})
+        variants.setdefault(result.arm, []).append(result)
     rows = [
-        _row(own, arms.get(baseline, []), metric)
-        for arms in columns.values()
-        for own in arms.values()
+        _row(own, variants.get(baseline, []), metric)
+        for variants in columns.values()
+        for own in variants.values()
     ]
     tested = {index: row.p for index, row in enumerate(rows) if row.p is not None}
     for index, p in zip(tested, holm(list(tested.values())), strict=True):
@@ -54,7 +106,7 @@ def summarise(results: Sequence[Result], baseline: str = "ce", metric: str = "to
 
 
 def paired(
-    own: Sequence[Result], other: Sequence[Result], metric: str = "top1"
+    own: Sequence[CellResult], other: Sequence[CellResult], metric: str = "top1"
 ) -> tuple[float | None, Estimate | None]:
     """The mean difference over the seeds that both finished; with two or more, its noise too."""
     theirs = {result.seed: result for result in other if result.test}
@@ -68,13 +120,15 @@ def paired(
             [photo_scores(one, metric) - photo_scores(two, metric) for one, two in pairs]
         )
     else:  # not the same test photos, so only the seeds pair up
-        table = np.array([[_score(one, metric) - _score(two, metric)] for one, two in pairs])
+        table = np.array(
+            [[one.score(metric=metric) - two.score(metric=metric)] for one, two in pairs]
+        )
     return float(table.mean()), over_seeds(table) if len(pairs) > 1 else None
 
 
-def _row(results: list[Result], baseline: list[Result], metric: str) -> Row:
+def _row(results: list[CellResult], baseline: list[CellResult], metric: str) -> SummaryRow:
     first, scored = results[0], [result for result in results if result.test]
-    row = Row(
+    row = SummaryRow(
         dataset=first.dataset,
         amount=first.amount,
         arm=first.arm,
@@ -86,7 +140,7 @@ def _row(results: list[Result], baseline: list[Result], metric: str) -> Row:
     )
     if not scored:
         return row
-    mean, margin = interval([_score(result, metric) for result in scored])
+    mean, margin = interval([result.score(metric=metric) for result in scored])
     seconds = fmean(result.seconds for result in scored)
     usual = [result.seconds for result in baseline if result.test]
     row = replace(
@@ -104,18 +158,13 @@ def _row(results: list[Result], baseline: list[Result], metric: str) -> Row:
     return replace(row, difference_margin=estimate.margin(), p=estimate.p) if estimate else row
 
 
-def _extra(results: list[Result], name: str) -> dict[str, float | None]:
+def _extra(results: list[CellResult], name: str) -> dict[str, float | None]:
     top1, margin = interval([result.extra[name]["top1"] for result in results])
     drop, drop_margin = interval([result.drop(name) for result in results])
     return {"top1": top1, "margin": margin, "drop": drop, "drop_margin": drop_margin}
 
 
-def _score(result: Result, metric: str) -> float:
-    assert result.test is not None
-    return result.test[metric]
-
-
-def photo_scores(result: Result, metric: str) -> NDArray[np.float64]:
+def photo_scores(result: CellResult, metric: str) -> NDArray[np.float64]:
     """Each test photo's part in the score, scaled so that their mean is the score."""
     hits = np.array([hit == "1" for hit in result.hits], dtype=np.float64)
     if metric == "top1":

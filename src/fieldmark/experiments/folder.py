@@ -1,0 +1,85 @@
+"""A study's folder: whose it is, its lock, and its JSON records."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fieldmark.errors import FieldmarkError, truncate_list
+from fieldmark.experiments.reproduction.paper_table import table_names
+from fieldmark.runs.files import check_format, locked, write_bytes, write_json
+
+FORMAT = 2  # of the folder as a whole; `migration` reads format 1
+RECORD_FORMAT = 1  # of each JSON file in it but the marker
+MARKER = "study.json"
+
+# What `compare`, `tune` and `reproduce` would replace in a folder that is not theirs.
+_NAMES = ("cells", "trials", "runs", "work", "failures", "splits", "config.toml", "report.html")
+_PATTERNS = ("table.*", "plot.*", "results.*", "trials.*", "cells.*")
+_TABLE_SUFFIXES = (".md", ".tex", ".csv", ".json")
+
+
+class StudyDirectory:
+    """Reads and writes the files under `--out`. It refuses a folder that holds other work."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.is_locked = path.absolute(), False
+        if self.path.exists() and not self.path.is_dir():
+            raise FieldmarkError(f"{path} is a file. Give --out a folder.")
+        marker = self.read(MARKER, FORMAT)
+        self.first_format = FORMAT if marker is None else marker.get("first_format", 1)
+        if marker is None:
+            tables = (table + suffix for table in table_names() for suffix in _TABLE_SUFFIXES)
+            found = [name for name in (*_NAMES, *tables) if (self.path / name).exists()]
+            found += [each.name for pattern in _PATTERNS for each in self.path.glob(pattern)]
+            if found:
+                raise FieldmarkError(
+                    f"{path} is not a fieldmark study, and a study could replace its "
+                    f"{truncate_list(found)}. Give --out another folder."
+                )
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Lock the folder, and mark it as a study of the present format."""
+        with locked(self.path / ".study.lock", "study"):
+            write_json(self.path / MARKER, {"format": FORMAT, "first_format": self.first_format})
+            self.is_locked = True
+            try:
+                yield
+            finally:
+                self.is_locked = False
+
+    def read(self, name: str, newest: int = RECORD_FORMAT) -> dict[str, Any] | None:
+        """A record, or None if there is none."""
+        path = self.path / name
+        try:
+            content: dict[str, Any] = json.loads(path.read_bytes())
+            version = content.pop("format")
+        except FileNotFoundError:
+            return None
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise FieldmarkError(
+                f"{path} is damaged or not fieldmark's. Delete it, and that part is done again."
+            ) from error
+        check_format(path, version, newest)
+        return content
+
+    def write(self, name: str, content: Mapping[str, Any]) -> None:
+        write_json(self.path / name, {"format": RECORD_FORMAT, **content})
+
+    def write_text(self, name: str, text: str) -> None:
+        # Excel reads UTF-8 only after a byte order mark.
+        encoding = "utf-8-sig" if name.endswith(".csv") else "utf-8"
+        write_bytes(self.path / name, text.encode(encoding, errors="backslashreplace"))
+
+
+def file_name(words: str, digest: str) -> str:
+    """The words for people to read, and enough of the digest to be unique."""
+    return f"{re.sub(r'[^a-z0-9]+', '-', words.lower())[:40].strip('-')}-{digest[:12]}"
+
+
+def json_digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

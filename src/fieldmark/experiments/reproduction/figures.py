@@ -1,0 +1,99 @@
+"""Our figures beside the published ones."""
+
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+from fieldmark.data.names import pluralise
+from fieldmark.errors import FieldmarkError
+from fieldmark.experiments.folder import StudyDirectory
+from fieldmark.experiments.reproduction.measures import MEASURES
+from fieldmark.experiments.reproduction.paper_table import RunSpec, TableEntry
+from fieldmark.experiments.results import CellResult
+from fieldmark.experiments.statistics import interval
+from fieldmark.reporting.tables import Table, describe_values
+
+
+def figure_of(
+    entry: TableEntry, results: Mapping[tuple[RunSpec, int], CellResult], seeds: int
+) -> dict[str, Any]:
+    """A mean needs every seed: one without the failed seeds would flatter the method."""
+    measure, others = MEASURES[entry.measure], [entry.against] if entry.against else []
+    printed, unit = entry.published.partition(" ±")[0], 100 if measure.is_percent else 1
+    runs = [*entry.runs, *others] if entry.runs else []
+    used = [results[run, seed] for seed in range(seeds) for run in runs]
+    figure: dict[str, Any] = {
+        "row": entry.row,
+        "column": entry.column,
+        "measure": entry.measure,
+        "state": "not run",
+        "problem": None,
+        "ours": None,
+        "margin": None,
+        "by_seed": [],
+        "published": None if printed in ("", "diverged") else round(float(printed) / unit, 6),
+        "printed": entry.published,
+        "runs": list(dict.fromkeys(result.run for result in used if result.run)),
+        "chosen": {
+            f"{result.arm} on {result.dataset} ({result.amount})": result.chosen
+            for result in used
+            if result.trials and not result.error
+        },
+    }
+    if not used:
+        return figure
+    if unfinished := [result for result in used if result.error]:
+        worst = min(unfinished, key=lambda result: result.diverged)
+        state = "diverged" if worst.diverged else "failed"
+        return figure | {"state": state, "problem": f"{worst.arm}: {worst.error}"}
+
+    def value(run: RunSpec, seed: int) -> float:
+        return measure.of(*(results[each, seed] for each in (run, *others)), **entry.arguments)
+
+    try:
+        values = [fmean(value(run, seed) for run in entry.runs) for seed in range(seeds)]
+    except FieldmarkError as error:
+        return figure | {"state": "undefined", "problem": str(error)}
+    mean, margin = interval(values)
+    return figure | {"state": "done", "ours": mean, "margin": margin, "by_seed": values}
+
+
+def table_of(report: Mapping[str, Any]) -> Table:
+    """In the paper's shape."""
+    figures = report["figures"]
+    rows, columns = (list(dict.fromkeys(f[key] for f in figures)) for key in ("row", "column"))
+    shown = {(figure["row"], figure["column"]): _shown(figure) for figure in figures}
+    body = [[row, *(shown.get((row, column), "") for column in columns)] for row in rows]
+    seeds = report["seeds"]
+    key = f"Ours, from {pluralise(seeds, 'seed')}"
+    key += ", with half of the 95% interval." if seeds > 1 else " and so with no interval."
+    if any(figure["printed"] for figure in figures):
+        key += " In brackets: as published."
+    if any(MEASURES[figure["measure"]].is_percent for figure in figures):
+        key += " Shares are in percent."
+    problems = {f"{f['state'].capitalize()}: {f['problem']}": None for f in figures if f["problem"]}
+    chosen = {name: values for figure in figures for name, values in figure["chosen"].items()}
+    choices = [f"Chosen for {name}: {describe_values(values)}." for name, values in chosen.items()]
+    notes = [f"{report['title']}.", key, *problems, *choices, *departure_notes(report)]
+    return Table(["", *columns], body, notes)
+
+
+def departure_notes(report: Mapping[str, Any]) -> list[str]:
+    return [f"Departure {n}: {text}" for n, text in enumerate(report["departures"], start=1)]
+
+
+def write_report(report: Mapping[str, Any], folder: StudyDirectory) -> None:
+    name, table = report["plan"], table_of(report)
+    header = ("row", "column", "measure", "state", "ours", "margin", "published", "printed")
+    rows = [["" if f[key] is None else str(f[key]) for key in header] for f in report["figures"]]
+    folder.write_text(f"{name}.md", table.markdown())
+    folder.write_text(f"{name}.tex", table.latex())
+    folder.write_text(f"{name}.csv", Table(header, rows).csv())
+    folder.write(f"{name}.json", report)
+
+
+def _shown(figure: Mapping[str, Any]) -> str:
+    unit, digits = (100, 2) if MEASURES[figure["measure"]].is_percent else (1, 3)
+    numbers = (figure[key] for key in ("ours", "margin") if figure[key] is not None)
+    ours = " ± ".join(f"{unit * number:.{digits}f}" for number in numbers) or figure["state"]
+    return f"{ours} ({figure['printed']})" if figure["printed"] else ours

@@ -1,0 +1,163 @@
+"""Running a study: hand out trials and cells as they become ready, and store what comes back."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fieldmark import progress
+from fieldmark.config.run_config import RunConfig
+from fieldmark.errors import DivergenceError
+from fieldmark.experiments.executor import Work, WorkerError, execute
+from fieldmark.experiments.grid import Cell
+from fieldmark.experiments.results import CellResult
+from fieldmark.experiments.search import Search, Trial, run_trial
+from fieldmark.experiments.study import Study
+from fieldmark.inference.model import load
+from fieldmark.inference.scoring import evaluate
+from fieldmark.progress import logger
+from fieldmark.reporting.tables import describe_values
+from fieldmark.runs.files import write_bytes
+from fieldmark.runs.run import Run
+from fieldmark.training.job import TrainingJob
+
+
+def run_study(study: Study, ray: str | None = None, keep_models: bool = False) -> list[CellResult]:
+    """Do what is left, and return the cells' results in order. One that failed has an `error`."""
+    with study.folder.claimed():
+        study.load_trials()  # again, now that no other process can add any
+        for photos in study.datasets.values():
+            if photos.table:
+                write_bytes(photos.table_path, photos.table)
+        scheduler = _Scheduler(study, keep_models)
+        if not study.only_tune:
+            logger.info(f"Study: {len(study.cells):,} cell(s), {len(scheduler.done):,} finished.")
+        try:
+            if scheduler.waiting:
+                execute(scheduler.ready, ray, scheduler.waiting[0].config.runtime.device)
+        except KeyboardInterrupt:
+            logger.info("Stopped. What is finished is kept: run the same command to go on.")
+            raise
+        with suppress(OSError):
+            (study.folder.path / "work").rmdir()
+        return [scheduler.done[cell] for cell in study.cells]
+
+
+def run_cell(config: RunConfig, tests: Mapping[str, Path], folder: Path) -> dict[str, Any]:
+    """Train, resume or find the run finished, and return the measured fields of a `CellResult`."""
+    try:
+        run = TrainingJob(config, folder, quiet=True).run()
+    except DivergenceError as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        # The message goes on with advice that suits `train` alone.
+        return {"error": str(error).partition(". ")[0] + ".", "diverged": True}
+    metrics, outputs = run.metrics, run.outputs("test")
+    hits = outputs.logits.argmax(1) == outputs.labels
+    model = load(run, device=config.runtime.device) if tests else run
+    # After a resume, `training_seconds` covers only the last process.
+    epoch_seconds = sum(row.get("seconds", 0) for row in run.history)
+    return {
+        **{key: metrics[key] for key in ("val", "test", "kept_epoch")},
+        "counts": metrics["counts"] | {"skipped": len(run.split.skipped)},
+        "extra": {name: evaluate(model, path, quiet=True) for name, path in tests.items()},
+        "seconds": max(metrics["training_seconds"], epoch_seconds),
+        "hits": "".join(map(str, hits.int().tolist())),
+        "labels": outputs.labels.tolist(),
+    }
+
+
+class _Scheduler:
+    """Only this process writes records, each under its one name, so none is lost or doubled."""
+
+    def __init__(self, study: Study, keep_models: bool) -> None:
+        self.study, self.folder, self.keep_models = study, study.folder, keep_models
+        self.done = {cell: result for cell in study.cells if (result := self._result(cell))}
+        self.waiting = [cell for cell in study.cells if cell not in self.done]
+        self._running: set[str] = set()
+        self._errors: dict[str, str] = {}  # by the cell's name
+
+    def ready(self) -> Iterator[Work]:
+        for cell in list(self.waiting):
+            search = self.study.searches.get(cell)
+            if search and not (search.is_done or search.error):
+                while trial := search.ask():
+                    folder = self.folder.path / "work" / f"{search.name}-{trial.number}"
+                    earlier = search.visible_to(trial.number)
+                    work = partial(run_trial, trial, search.config, earlier, folder)
+                    yield work, partial(self._store_trial, search)
+            elif (name := self.study.name(cell)) not in self._running:  # else it shares that run
+                self.waiting.remove(cell)
+                if name in self._errors:
+                    self.done[cell] = self.study.make_result(cell, error=self._errors[name])
+                elif result := self._result(cell):
+                    self.done[cell] = result
+                else:
+                    yield self._start(cell, name)
+
+    def _result(self, cell: Cell) -> CellResult | None:
+        """None while any work is left for the cell."""
+        search = self.study.searches.get(cell)
+        if search and search.error:
+            return self.study.make_result(cell, error=f"Tuning failed: {search.error}")
+        if self.study.only_tune:
+            return self.study.make_result(cell) if search and search.is_done else None
+        result = self.study.stored_result(cell)
+        if result and result.run and self.keep_models:
+            return result if result.open_run().model_path.exists() else None
+        return result
+
+    def _start(self, cell: Cell, name: str) -> Work:
+        self._running.add(name)
+        record = self.study.record(cell)
+        run = record["run"] if record else f"runs/{name}"
+        # A model that an earlier call kept is only scored on the new test sets, and stays.
+        keep = self.keep_models or bool(record and Run(self.folder.path / run).model_path.exists())
+        work = partial(run_cell, self.study.config(cell), cell.tests, self.folder.path / run)
+        return work, partial(self._store_cell, cell, name, run, keep)
+
+    def _store_trial(self, search: Search, outcome: Trial | WorkerError) -> None:
+        title = "Tuning {} on {} ({})".format(*search.cell.row)
+        self._note_failure(search.name, title, outcome)
+        if isinstance(outcome, WorkerError):
+            search.error = outcome.message
+            return
+        search.tell(outcome, self.folder)
+        score = "" if outcome.score is None else f", validation {outcome.score:.1%}"
+        logger.info(
+            f"{title}, trial {outcome.number + 1} of {search.budget}: {outcome.state}{score} "
+            f"({describe_values(outcome.values)})"
+        )
+
+    def _store_cell(
+        self, cell: Cell, name: str, run: str, keep: bool, outcome: dict[str, Any] | WorkerError
+    ) -> None:
+        self._running.remove(name)
+        title = f"[{len(self.done) + 1}/{len(self.study.cells)}] {cell}"
+        self._note_failure(name, title, outcome)
+        if isinstance(outcome, WorkerError):
+            self._errors[name] = outcome.message
+            self.done[cell] = self.study.make_result(cell, error=outcome.message)
+            return
+        record = outcome | {"run": None if "error" in outcome else run}
+        self.folder.write(f"cells/{name}.json", record | {"tests": self.study.test_digests(cell)})
+        self.done[cell] = result = self.study.make_result(cell, **record)
+        if result.error:
+            logger.info(f"{title}: {result.error}")
+            return
+        if not keep:
+            result.open_run().model_path.unlink(missing_ok=True)
+        summary = f"{title}: test top-1 {result.score():.1%}, {progress.duration(result.seconds)}"
+        if skipped := result.counts["skipped"]:
+            summary += f"; {skipped:,} unreadable photo(s) left out"
+        logger.info(summary)
+
+    def _note_failure(self, name: str, title: str, outcome: object) -> None:
+        """Store a failure's traceback, or remove the earlier one after a success."""
+        file = f"failures/{name}.txt"
+        if isinstance(outcome, WorkerError):
+            self.folder.write_text(file, outcome.details)
+            logger.info(f"{title} failed: {outcome.message} (details: {self.folder.path / file})")
+        else:
+            (self.folder.path / file).unlink(missing_ok=True)
