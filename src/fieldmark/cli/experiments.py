@@ -9,27 +9,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import fieldmark
-from fieldmark.cli.common import (
-    Architecture,
-    AsJson,
-    Assignments,
-    Backbone,
-    BatchSize,
-    ConfigFile,
-    Device,
-    DryRun,
-    Epochs,
-    Quiet,
-    Rate,
-    Ray,
-    RecipeName,
-    Seed,
-    Seeds,
-    Shots,
-    Size,
-    parse_settings,
-    with_arguments,
-)
+from fieldmark.cli import common
+from fieldmark.cli.common import parse_settings, with_arguments
 from fieldmark.errors import FieldmarkError
 
 _Data = Annotated[Path, Argument(help="Class folders, a label table, or a benchmark's folder.")]
@@ -42,7 +23,7 @@ def compare(
     methods: Annotated[
         str, Option(help="Such as ce,protoreg. One may carry settings: 'protoreg sep_weight=0'.")
     ],
-    seeds: Seeds = 3,
+    seeds: common.Seeds = 3,
     rates: Annotated[
         list[str] | None,
         Option("--rates", "--rate", help="Shares of the training photos, such as 0.15,1."),
@@ -54,20 +35,20 @@ def compare(
     tests: Annotated[
         list[Path] | None, Option("--test", metavar="DATA", help="Another test set; repeatable.")
     ] = None,
-    backbone: Backbone = None,
-    architecture: Architecture = None,
-    size: Size = None,
-    epochs: Epochs = None,
-    batch_size: BatchSize = None,
-    recipe: RecipeName = None,
-    config: ConfigFile = None,
-    assignments: Assignments = None,
-    device: Device = None,
-    ray: Ray = None,
-    dry_run: DryRun = False,
+    backbone: common.Backbone = None,
+    architecture: common.Architecture = None,
+    size: common.Size = None,
+    epochs: common.Epochs = None,
+    batch_size: common.BatchSize = None,
+    recipe: common.RecipeName = None,
+    config: common.ConfigFile = None,
+    assignments: common.Assignments = None,
+    device: common.Device = None,
+    ray: common.Ray = None,
+    dry_run: common.DryRun = False,
     keep_models: Annotated[bool, Option("--keep-models", help="Keep every model file.")] = False,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
+    quiet: common.Quiet = False,
+    as_json: common.AsJson = False,
 ) -> None:
     """Compare methods on the same splits, with error bars. Run again, it resumes."""
     settings = parse_settings(
@@ -116,22 +97,22 @@ def tune(
     method: Annotated[str, Option(help="See `fieldmark methods`; or FILE.py:Class.")],
     trials: Annotated[int, Option(help="In all. Raise it later to go on.")] = 20,
     parallel: Annotated[int, Option(help="Trials that may run at once on Ray.")] = 4,
-    backbone: Backbone = None,
-    architecture: Architecture = None,
-    size: Size = None,
-    epochs: Epochs = None,
-    batch_size: BatchSize = None,
-    seed: Seed = None,
-    shots: Shots = None,
-    rate: Rate = None,
-    recipe: RecipeName = None,
-    config: ConfigFile = None,
-    assignments: Assignments = None,
-    device: Device = None,
-    ray: Ray = None,
-    dry_run: DryRun = False,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
+    backbone: common.Backbone = None,
+    architecture: common.Architecture = None,
+    size: common.Size = None,
+    epochs: common.Epochs = None,
+    batch_size: common.BatchSize = None,
+    seed: common.Seed = None,
+    shots: common.Shots = None,
+    rate: common.Rate = None,
+    recipe: common.RecipeName = None,
+    config: common.ConfigFile = None,
+    assignments: common.Assignments = None,
+    device: common.Device = None,
+    ray: common.Ray = None,
+    dry_run: common.DryRun = False,
+    quiet: common.Quiet = False,
+    as_json: common.AsJson = False,
 ) -> None:
     """Search a method's settings on validation photos. Run again, it resumes."""
     settings = parse_settings(

@@ -7,17 +7,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import fieldmark
-from fieldmark.cli.common import (
-    AsJson,
-    Assignments,
-    Device,
-    DryRun,
-    Quiet,
-    Ray,
-    Seeds,
-    parse_settings,
-    with_arguments,
-)
+from fieldmark.cli import common
+from fieldmark.cli.common import parse_settings, with_arguments
 from fieldmark.errors import FieldmarkError
 
 
@@ -31,16 +22,16 @@ def reproduce(
         Option(metavar="NAMES", help="Only these rows or columns: ce,protoreg. Repeat to narrow."),
     ] = None,
     scale: Annotated[float, Option(help="The share of each training's length to run.")] = 1.0,
-    seeds: Seeds = 1,
+    seeds: common.Seeds = 1,
     trials: Annotated[int, Option(help="Tuning trials for each method's options.")] = 0,
     backbone: Annotated[str | None, Option(help="Other weights than the paper's.")] = None,
     size: Annotated[int | None, Option(help="The input's side in pixels, in place of 224.")] = None,
-    assignments: Assignments = None,
-    device: Device = None,
-    ray: Ray = None,
-    dry_run: DryRun = False,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
+    assignments: common.Assignments = None,
+    device: common.Device = None,
+    ray: common.Ray = None,
+    dry_run: common.DryRun = False,
+    quiet: common.Quiet = False,
+    as_json: common.AsJson = False,
 ) -> None:
     """Run a table of the papers, ours beside theirs. Run again, it resumes."""
     if show_list:

@@ -8,25 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import fieldmark
-from fieldmark.cli.common import (
-    Architecture,
-    AsJson,
-    Assignments,
-    Backbone,
-    BatchSize,
-    ConfigFile,
-    Device,
-    Epochs,
-    Quiet,
-    Rate,
-    RecipeName,
-    Seed,
-    Shots,
-    Size,
-    SkipUnreadable,
-    describe_scores,
-    parse_settings,
-)
+from fieldmark.cli import common
+from fieldmark.cli.common import describe_scores, parse_settings
 from fieldmark.errors import FieldmarkError
 
 if TYPE_CHECKING:
@@ -47,24 +30,24 @@ def train(
     budget: Annotated[
         str | None, Option(help="How long auto may train, such as 90s or 1h. Default: 10m.")
     ] = None,
-    backbone: Backbone = None,
-    architecture: Architecture = None,
-    size: Size = None,
-    epochs: Epochs = None,
-    batch_size: BatchSize = None,
-    seed: Seed = None,
-    shots: Shots = None,
-    rate: Rate = None,
-    recipe: RecipeName = None,
-    config: ConfigFile = None,
-    assignments: Assignments = None,
-    device: Device = None,
+    backbone: common.Backbone = None,
+    architecture: common.Architecture = None,
+    size: common.Size = None,
+    epochs: common.Epochs = None,
+    batch_size: common.BatchSize = None,
+    seed: common.Seed = None,
+    shots: common.Shots = None,
+    rate: common.Rate = None,
+    recipe: common.RecipeName = None,
+    config: common.ConfigFile = None,
+    assignments: common.Assignments = None,
+    device: common.Device = None,
     devices: Annotated[int | None, Option(help="Processes on this machine.")] = None,
     accumulate: Annotated[int | None, Option(help="Passes a batch, to save memory.")] = None,
-    skip_unreadable: SkipUnreadable = False,
+    skip_unreadable: common.SkipUnreadable = False,
     overwrite: Overwrite = False,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
+    quiet: common.Quiet = False,
+    as_json: common.AsJson = False,
 ) -> None:
     """Train a classifier. Run again, it resumes."""
     settings = parse_settings(
@@ -94,11 +77,11 @@ def train(
 def demo(
     out: Annotated[Path, Option(help="The folder for the pictures and the run.")],
     method: Method = None,
-    backbone: Backbone = None,
-    assignments: Assignments = None,
-    device: Device = None,
+    backbone: common.Backbone = None,
+    assignments: common.Assignments = None,
+    device: common.Device = None,
     overwrite: Overwrite = False,
-    quiet: Quiet = False,
+    quiet: common.Quiet = False,
 ) -> None:
     """Draw a few look-alike classes, train on them and predict."""
     settings = parse_settings(assignments, method=method, backbone=backbone, device=device)
