@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fieldmark.algorithms.base import Batch, Method, Task
-    from fieldmark.app.server import serve
     from fieldmark.checking.api import check
     from fieldmark.config.listing import methods
     from fieldmark.errors import FieldmarkError
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
     from fieldmark.runs.run import Run
     from fieldmark.training.api import train
     from fieldmark.training.demo import demo
+    from fieldmark.web.server import serve
 
 __all__ = [
     "Batch",
@@ -69,7 +69,7 @@ __all__ = [
 _HOMES = {
     "algorithms.base": ("Batch", "Method", "Task"),
     "config.listing": ("methods",),
-    "app.server": ("serve",),
+    "web.server": ("serve",),
     "checking.api": ("check",),
     "experiments.api": ("compare", "tune"),
     "experiments.reproduction.api": ("reproduce",),

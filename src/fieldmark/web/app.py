@@ -1,26 +1,40 @@
-"""POST /predict: a photo's bytes in, its prediction out."""
+"""The application: a page to drop photos on, and POST /predict, which the page also calls."""
 
 import asyncio
-import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi.responses import HTMLResponse
+from fastapi.staticfiles import StaticFiles
+from jinja2 import Environment, PackageLoader
+from starlette.requests import ClientDisconnect
 
 from fieldmark.data.photos import UnreadablePhoto, decode
 from fieldmark.inference.model import Model
 from fieldmark.interpret.cam import evidence, methods_for
 from fieldmark.interpret.pictures import image_uri
+from fieldmark.web.middleware import json_response
 
 MAX_WAITING = 64  # photos on their way in, or in line for the model
 UPLOAD_SECONDS = 60
 
 
-class _RequestError(Exception):
-    """A status and a message."""
+def create_app(model: Model, max_upload_mb: float) -> FastAPI:
+    app = FastAPI(
+        openapi_url=None,
+        redirect_slashes=False,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        exception_handlers={404: _not_found, 405: _not_found, HTTPException: _refusal},
+    )
+    templates = Environment(loader=PackageLoader("fieldmark.web"), autoescape=True)
+    page = templates.get_template("index.html").render(model=model, max_upload_mb=max_upload_mb)
+    app.add_route("/", lambda _: HTMLResponse(page))
+    app.add_route("/predict", Predictor(model, max_upload_mb).answer, methods=["POST"])
+    app.mount("/static", StaticFiles(packages=[("fieldmark.web", "static")]))
+    return app
 
 
 class Predictor:
@@ -34,30 +48,26 @@ class Predictor:
         self.worker = ThreadPoolExecutor(1)
 
     async def answer(self, request: Request) -> Response:
+        if self.waiting >= MAX_WAITING:
+            raise HTTPException(503, "Too many photos are waiting. Send this one again shortly.")
         self.waiting += 1
         try:
-            if self.waiting > MAX_WAITING:
-                raise _RequestError(
-                    503, "Too many photos are waiting. Send this one again shortly."
-                )
             top, with_evidence = _options(request)
             with TemporaryDirectory(prefix="fieldmark-upload-") as folder:
                 photo = Path(folder, "photo")
                 await self._receive(request, photo)
                 job = self.worker.submit(self._label, photo, top, with_evidence)
-                return _json(200, await asyncio.wrap_future(job))
-        except _RequestError as error:
-            return error_response(*error.args)
+                return json_response(200, **await asyncio.wrap_future(job))
         except UnreadablePhoto as error:
-            return error_response(400, f"Cannot read the photo: {error.reason}.")
+            return json_response(400, error=f"Cannot read the photo: {error.reason}.")
         except OSError as error:
-            return error_response(507, f"The server cannot store the photo: {error.strerror}.")
+            return json_response(507, error=f"The server cannot store the photo: {error.strerror}.")
         finally:
             self.waiting -= 1
 
     async def _receive(self, request: Request, photo: Path) -> None:
         limit, size = self.max_upload_mb * 1e6, 0
-        too_large = _RequestError(
+        too_large = HTTPException(
             413, f"The photo is larger than {self.max_upload_mb:g} MB. Scale it down."
         )
         if int(request.headers.get("content-length", 0)) > limit:
@@ -71,7 +81,7 @@ class Predictor:
                             raise too_large
                         file.write(chunk)
         except (TimeoutError, ClientDisconnect):
-            raise _RequestError(
+            raise HTTPException(
                 408, f"The photo did not arrive within {UPLOAD_SECONDS} seconds. Send it again."
             ) from None
 
@@ -86,25 +96,24 @@ class Predictor:
         return answer
 
 
-def error_response(status: int, message: str) -> Response:
-    return _json(status, {"error": message})
+async def _refusal(_: Request, error: HTTPException) -> Response:
+    return json_response(error.status_code, error=error.detail)
 
 
-def _json(status: int, content: dict[str, Any]) -> Response:
-    # In ASCII, since a class named after a folder need not be valid Unicode.
-    return Response(json.dumps(content), status, media_type="application/json")
+async def _not_found(_: Request, __: Exception) -> Response:
+    return json_response(404, error="There is only the page at / and POST /predict.")
 
 
 def _options(request: Request) -> tuple[int, bool]:
     if request.headers.get("content-type", "").startswith(("multipart/", "application/json")):
-        raise _RequestError(
+        raise HTTPException(
             415, "Send the photo's bytes as the body: curl --data-binary @photo.jpg"
         )
     given = {"top": "5", "evidence": "false", **request.query_params}
     top, wanted = given.pop("top"), given.pop("evidence").lower()
     is_count = top.isdecimal() and len(top) < 10 and int(top) > 0
     if given or not is_count or wanted not in ("true", "false"):
-        raise _RequestError(
+        raise HTTPException(
             400, "The options are top=N, with N from 1, and evidence=true or false."
         )
     return int(top), wanted == "true"

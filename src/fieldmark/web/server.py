@@ -35,7 +35,7 @@ def serve(
     Example:
         >>> fieldmark.serve("runs/moths", port=8000)
     """
-    require("serve", "serve", "gradio")
+    require("serve", "serve", "fastapi", "uvicorn")
     if not 0 < max_upload_mb < math.inf:
         raise FieldmarkError(f"--max-upload-mb must be a number above 0, not {max_upload_mb}.")
     with listen(host, port) as listener:
@@ -68,19 +68,13 @@ def address(listener: socket.socket) -> str:
 
 def make_server(model: Model, listener: socket.socket, max_upload_mb: float) -> "uvicorn.Server":
     import uvicorn
-    from starlette.applications import Starlette
-    from starlette.routing import Route
 
-    from fieldmark.app.gate import Gate
-    from fieldmark.app.page import mount_page
-    from fieldmark.app.route import Predictor
+    from fieldmark.web.app import create_app
+    from fieldmark.web.middleware import SameOriginMiddleware
 
-    app = Starlette(
-        routes=[Route("/predict", Predictor(model, max_upload_mb).answer, methods=["POST"])]
-    )
-    mount_page(app, model, max_upload_mb)
     config = uvicorn.Config(
-        Gate(app, local_only=_is_loopback(listener)),
+        SameOriginMiddleware(create_app(model, max_upload_mb), local_only=_is_loopback(listener)),
+        lifespan="off",
         log_level="warning",
         ws="none",
         proxy_headers=False,

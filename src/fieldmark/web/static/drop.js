@@ -1,6 +1,6 @@
-// Runs once, with `element` as the component. Names reach the page only as text.
-const MOST_SHOWN = 200;
-let line = Promise.resolve();
+// Class and file names reach the page only as text, never as markup.
+const MAX_SHOWN = 200;
+let queue = Promise.resolve(); // photos are sent one at a time
 
 function add(parent, tag, properties = {}) {
   return parent.appendChild(Object.assign(document.createElement(tag), properties));
@@ -47,20 +47,20 @@ function show(card, text, answer) {
   }
 }
 
-element.addEventListener("change", ({ target }) => {
-  const results = element.querySelector(".results");
+document.addEventListener("change", ({ target }) => {
+  const results = document.querySelector(".results");
   const cards = document.createDocumentFragment();
   for (const file of target.files) {
     const card = add(cards, "article");
     const text = add(card, "div");
     add(text, "p", { className: "file", textContent: file.name });
     const waiting = add(text, "p", { textContent: "Waiting…" });
-    line = line.then(async () => {
+    queue = queue.then(async () => {
       show(card, text, await ask(file));
       waiting.remove();
     });
   }
-  const kept = Math.max(MOST_SHOWN, target.files.length);
+  const kept = Math.max(MAX_SHOWN, target.files.length);
   results.prepend(cards);
   while (results.children.length > kept) results.lastChild.remove();
   target.value = ""; // so that the same file can be chosen again

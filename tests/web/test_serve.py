@@ -23,17 +23,17 @@ from typer.testing import CliRunner
 
 import fieldmark
 from fieldmark import FieldmarkError
-from fieldmark.app import route
-from fieldmark.app.gate import Gate
-from fieldmark.app.server import address, listen, make_server
 from fieldmark.cli.main import app
+from fieldmark.web import app as web_app
+from fieldmark.web.middleware import SameOriginMiddleware
+from fieldmark.web.server import address, listen, make_server
 
 NAMES = {"blue": "<img src=x onerror=alert(1)>", "green": "${x_1} {{y}}", "red": "Grünfink 鳥"}
 
 
 @pytest.fixture(scope="module")
 def served(trained, tmp_path_factory):
-    """A server whose environment asks for all that it must not do. No name can be looked up."""
+    """A running server that can look up no host name."""
     plain = fieldmark.load(trained)
     model = fieldmark.Model(replace(plain.bundle, classes=tuple(NAMES.values())), plain.device)
     uploads, private = tmp_path_factory.mktemp("uploads"), tmp_path_factory.mktemp("private")
@@ -49,11 +49,8 @@ def served(trained, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, listen("127.0.0.1", 0) as listener:
         patch.setattr(socket, "getaddrinfo", only_loopback)
         patch.setattr(
-            route, "TemporaryDirectory", lambda **_: tempfile.TemporaryDirectory(dir=uploads)
+            web_app, "TemporaryDirectory", lambda **_: tempfile.TemporaryDirectory(dir=uploads)
         )
-        patch.setenv("GRADIO_ALLOWED_PATHS", str(private))
-        for switch in ("ANALYTICS_ENABLED", "SHARE", "SSR_MODE", "MCP_SERVER"):
-            patch.setenv(f"GRADIO_{switch}", "True")
         server = make_server(model, listener, max_upload_mb=0.5)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
@@ -133,9 +130,9 @@ def test_bad_uploads_get_a_clear_error_and_the_server_goes_on(served, photos, tm
 def test_a_stalled_upload_holds_its_place_only_for_a_while(served, photos, monkeypatch):
     good = (photos / "test/red/0.png").read_bytes()
     with monkeypatch.context() as patch:
-        patch.setattr(route, "UPLOAD_SECONDS", 0.05)
+        patch.setattr(web_app, "UPLOAD_SECONDS", 0.05)
         assert ask(served, b"half", content_length="8")[0] == 408
-    monkeypatch.setattr(route, "MAX_WAITING", 1)
+    monkeypatch.setattr(web_app, "MAX_WAITING", 1)
     with closing(http.client.HTTPConnection("127.0.0.1", served.port, timeout=60)) as stalled:
         stalled.request("POST", "/predict", good[:9], {"Content-Length": len(good)})
         while not any(served.uploads.iterdir()):
@@ -150,15 +147,21 @@ def test_no_route_reads_a_file_or_fetches_an_address(served, photos):
     with socket.create_server(("127.0.0.1", 0)) as mock:
         for target in (str(served.secret), str(photos / "test/red/0.png"), address(mock)):
             climb = "../" * 20 + target
-            for path in ("gradio_api/file=", "gradio_api/proxy=", "static/", "assets/", ""):
+            for path in ("static/", ""):
                 for tail in (target, climb, quote(climb, safe="")):
                     assert ask(served, path=f"/{path}{tail}", method="GET")[0] == 404
             assert ask(served, target.encode())[0] == 400
         mock.setblocking(False)
         with pytest.raises(BlockingIOError):
             mock.accept()
-    for path in ("upload", "queue/join", "component_server", "process_recording", "vibe-code"):
-        status, answer = ask(served, b"{}", f"/gradio_api/{path}")
+
+
+def test_there_is_no_other_route_or_method(served):
+    for method, path in [
+        *(("GET", path) for path in ("/predict", "/docs", "/redoc", "/openapi.json", "/static")),
+        *(("POST", path) for path in ("/", "/predict/", "/upload", "/static/drop.js")),
+    ]:
+        status, answer = ask(served, b"{}", path, method)
         assert (status, answer["error"]) == (404, "There is only the page at / and POST /predict.")
 
 
@@ -177,7 +180,7 @@ def test_a_server_opened_to_others_answers_to_any_name():
         sent.append(message)
 
     scope = {"type": "http", "method": "GET", "path": "/", "headers": [(b"host", b"lab.invalid")]}
-    asyncio.run(Gate(Response(), local_only=False)(scope, None, send))
+    asyncio.run(SameOriginMiddleware(Response(), local_only=False)(scope, None, send))
     assert sent[0]["status"] == 200
 
 
@@ -189,14 +192,19 @@ def test_the_page_labels_photos_and_asks_no_other_site(served, photos, tmp_path,
     page.on("request", lambda request: requests.append(request.url))
     page.on("pageerror", lambda error: errors.append(error))
     page.on("console", lambda line: line.type == "error" and errors.append(line.text))
-    page.goto(served.url)
+    policy = page.goto(served.url).headers["content-security-policy"]
+    assert policy.startswith("default-src 'none'")
+    assert "unsafe" not in policy
+    text = page.inner_text("body")
+    assert "knows 3 classes. Photos may have up to 0.5 MB each" in text
+    assert all(note in text for note in served.model.notes)
     good = sorted(photos.glob("test/*/0.png"))
     page.set_input_files("input[type=file]", good)
     page.locator("article h2").nth(2).wait_for()
     assert page.locator("article h2").all_inner_texts() == list(NAMES.values())
-    page.wait_for_function(
-        "[...document.querySelectorAll('article img')].filter(i => i.naturalWidth).length == 6"
-    )
+    pictures = page.locator("article img").all()
+    assert len(pictures) == 6
+    assert all(each.evaluate("i => i.decode().then(() => i.naturalWidth)") for each in pictures)
     assert errors == []
 
     page.set_input_files("input[type=file]", sorted(tmp_path.glob("*.jpg")))

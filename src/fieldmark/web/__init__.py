@@ -1,0 +1,1 @@
+"""The web server: a FastAPI application and its static files."""
