@@ -357,7 +357,16 @@ def test_the_winner_of_a_first_release_plan_is_inferred_where_it_can_be(
     run = auto_run(tmp_path / "run", runs[1], plan, method, kept_epoch)
     assert run.plan.selected == selected
     assert [row["stage"] for row in ScoredRun(run).kept_history] == kept
-    assert said in training_curves.provenance(ScoredRun(run))
+    assert said in text_of(write_run_page(run.folder))
+
+
+def test_of_three_first_release_tunings_the_two_with_the_models_method_may_have_won(runs, tmp_path):
+    run = auto_run(tmp_path / "run", runs[1], {"steps": ["probe", "lp-ft", "ce", "lp-ft"]}, "lp-ft")
+    rows = [{"stage": f"step-{number}", "loss": {"ce": 1}} for number in (2, 3, 4)]
+    edit(run.folder / "history.json", epochs=rows)
+    assert (run.plan.selected, run.possible_winners) == (None, ["step-2", "step-4"])
+    said = "of step-2 or step-4. The tuning of step-3 was tried and not kept."
+    assert said in text_of(write_run_page(run.folder))
 
 
 def test_a_recorded_winner_is_believed_though_two_stages_share_a_method(runs, tmp_path):

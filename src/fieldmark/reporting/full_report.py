@@ -2,21 +2,17 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
-
-from matplotlib.figure import Figure
 
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.models.devices import choose_device
 from fieldmark.progress import logger, quiet_logging
 from fieldmark.reporting import comparison, html, representations
-from fieldmark.reporting.blocks import Chart, Charts, Section, Sheet
+from fieldmark.reporting.blocks import Section
 from fieldmark.reporting.plot_style import COLOURS, FORMATS, save
 from fieldmark.reporting.run_page import describe_run
-from fieldmark.reporting.saliency import saliency_section
 from fieldmark.reporting.scored_run import SPLIT_WORDS, ScoredRun
 from fieldmark.runs.files import user_path
 from fieldmark.runs.folder import REPORT
@@ -62,15 +58,14 @@ def report(
         if len(saved) == 1:
             template, values = "run.html", describe_run(saved[0])
         else:
-            template, values = "several_runs.html", _describe_runs(saved)
-        sections = [
-            each for each in _sections(saved, None if saved_only else device) if each.blocks
-        ]
-        html.write_page(page, template, sections=sections, **values)
+            logger.info("Comparing the runs' scores.")
+            template, values = "several_runs.html", comparison.describe_runs(saved)
+        values["negative_transfer"] = comparison.negative_transfer_section(saved)
+        values |= representations.analyse_models(saved, None if saved_only else device)
+        html.write_page(page, template, runs=saved, **values)
         if figures:
-            charts = [*values.get("curves", ()), values.get("reliability")]
-            blocks = [*charts, *(block for section in sections for block in section.blocks)]
-            _save_figures(blocks, page.with_name(f"{page.stem}-figures"), figures)
+            sections = [each for each in values.values() if isinstance(each, Section)]
+            _save_figures(sections, page.with_name(f"{page.stem}-figures"), figures)
     return page
 
 
@@ -118,49 +113,9 @@ def _page_path(out: AnyPath | None, runs: Sequence[ScoredRun]) -> Path:
     return path / REPORT
 
 
-def _describe_runs(runs: Sequence[ScoredRun]) -> dict[str, Any]:
-    best, second, *_ = sorted(runs, key=lambda run: -run.predictions.top1)
-    split, lead = best.split and SPLIT_WORDS[best.split], comparison.lead(best, second, runs)
-    return {"runs": runs, "split": split, "best": best, "second": second, "lead": lead}
-
-
-def _sections(runs: Sequence[ScoredRun], device: str | None) -> Iterator[Section]:
-    """With a `device` of None, no model is run."""
-    if len(runs) > 1:
-        logger.info("Comparing the runs' scores.")
-        yield comparison.training_section(runs)
-        yield comparison.class_section(runs)
-        yield comparison.win_ratio_section(runs)
-        yield comparison.negative_transfer_section(runs)
-        yield comparison.calibration_section(runs)
-    if runs[0].split:
-        logger.info("Analysing features.")
-        yield representations.tsne_section(runs, device)
-        yield representations.retrieval_section(runs, device)
-    logger.info("Measuring prototypes.")
-    yield representations.geometry_section(runs, device)
-    if runs[0].split and device:
-        logger.info("Comparing layers.")
-        yield representations.cka_section(runs, device)
-        logger.info("Mapping the evidence.")
-        yield saliency_section(runs, device)
-    if len(runs) == 1 and runs[0].split:
-        yield comparison.negative_transfer_section(runs)
-
-
-def _figures(blocks: Iterable[object]) -> Iterator[tuple[str, Figure]]:
-    for block in blocks:
-        if isinstance(block, Charts):
-            yield from _figures(block.charts)
-        elif isinstance(block, Chart):
-            yield block.name, block.standalone() if block.standalone else block.figure
-        elif isinstance(block, Sheet):
-            yield block.name, block.figure()
-
-
-def _save_figures(blocks: Iterable[object], folder: Path, kind: str) -> None:
+def _save_figures(sections: Iterable[Section], folder: Path, kind: str) -> None:
     counts: Counter[str] = Counter()
-    for name, figure in _figures(blocks):
+    for name, figure in (each for section in sections for each in section.figures()):
         stem = "-".join(re.findall(r"\w+", name.lower()))[:60]
         counts[stem] += 1
         repeat = f"_{counts[stem]}" if counts[stem] > 1 else ""

@@ -13,7 +13,7 @@ from PIL import Image
 from fieldmark.data.names import pluralise
 from fieldmark.data.photos import UnreadablePhoto, decode
 from fieldmark.data.threads import prefetch
-from fieldmark.errors import FieldmarkError
+from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.interpret.pictures import image_uri
 from fieldmark.progress import duration
 from fieldmark.runs.files import unwritable, write_bytes
@@ -84,6 +84,7 @@ def _environment() -> Environment:
         "number": lambda value, spec=",": "n/a" if value is None else format(value, spec),
         "breakable": breakable,
         "counted": pluralise,
+        "listed": truncate_list,
         "duration": duration,
         "file_name": lambda path: PurePath(path).name,  # pages are shared; local paths are private
     }

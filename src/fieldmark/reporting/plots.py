@@ -91,12 +91,12 @@ def reliability_diagram(bins: Reliability, name: str = "") -> Figure:
     return figure
 
 
-def class_key(names: Sequence[str]) -> list[tuple[str, str, str]]:
+def class_key(names: Sequence[str]) -> tuple[tuple[str, str, str], ...]:
     """The colour, symbol and numbered name of each class of `embedding`."""
-    return [
+    return tuple(
         (_CLASS_COLOURS[slot % 10], _SYMBOLS[slot // 10], f"{slot + 1} {name}")
         for slot, name in enumerate(names)
-    ]
+    )
 
 
 def embedding(title: str, layout: Layout, key: Sequence[str] = ()) -> Figure:

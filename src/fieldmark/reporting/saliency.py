@@ -10,45 +10,33 @@ import numpy as np
 from fieldmark.evaluation.arrays import sample_rows
 from fieldmark.inference.model import Model, load
 from fieldmark.interpret.cam import TITLES, Evidence, evidence, methods_for
-from fieldmark.reporting.blocks import STRIP, Section, Sheet, Tile
+from fieldmark.reporting.blocks import STRIP, Section, Strip, Tile
 from fieldmark.reporting.html import THUMBNAIL_SIDE
 from fieldmark.reporting.scored_run import ScoredRun
 from fieldmark.runs.outputs import RunOutputs
 
 
 def saliency_section(runs: Sequence[ScoredRun], device: str) -> Section:
-    section = Section(
-        "Where the model looks",
-        "The evidence for each photo's true class. It should lie on the subject, not on the "
-        "background.",
-    )
-    photos = _chosen_photos(runs)
-    by_method: dict[str, list[tuple[str, list[Tile]]]] = defaultdict(list)
+    section, photos = Section(), _chosen_photos(runs)
+    by_method: dict[str, list[Strip]] = defaultdict(list)
     by_stage = []
     for run in runs if photos.paths else ():
         with section.note_failure(run.name):
             model = load(run.run, device=device)
-            if not (methods := methods_for(model)):
-                section.add(f"The backbone of {run.name} gives no feature map.")
-                continue
-            guesses = [each.label for each in model.predict(photos.photos)]
-            # Where CAM applies, HiResCAM is the same map again.
-            for method in (each for each in methods if each != "hires-cam" or "cam" not in methods):
-                tiles = [
-                    _map(model, photos, row, method, guess) for row, guess in enumerate(guesses)
-                ]
-                by_method[method].append((f"{TITLES[method]}: {run.name}", tiles))
-            if tiles := _stages(model, photos):
-                by_stage.append((f"Grad-CAM stage by stage: {run.name}", tiles))
-            if run.split == "val" and run.learnt_validation:
-                section.add(
-                    f"{run.name} learnt from these photos in the end, so it knows them well."
-                )
+            if methods := methods_for(model):
+                guesses = [each.label for each in model.predict(photos.photos)]
+                # Where CAM applies, HiResCAM is the same map again.
+                for method in (m for m in methods if m != "hires-cam" or "cam" not in methods):
+                    tiles = [_map(model, photos, row, method, g) for row, g in enumerate(guesses)]
+                    by_method[method].append((f"{TITLES[method]}: {run.name}", tiles))
+                if tiles := _stages(model, photos):
+                    by_stage.append((f"Grad-CAM stage by stage: {run.name}", tiles))
+            section.results[run.name] = methods
     if by_method:
         plain = [Tile.of(photos.photo(row), name) for row, name in enumerate(photos.names)]
-        section.add(Sheet("Evidence", [("", plain), *chain(*by_method.values())]))
+        section.sheets["Evidence"] = [("", plain), *chain(*by_method.values())]
     if by_stage:
-        section.add(Sheet("Evidence by stage", by_stage))
+        section.sheets["Evidence by stage"] = by_stage
     return section
 
 

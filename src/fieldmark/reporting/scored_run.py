@@ -20,8 +20,15 @@ class ScoredRun:
         self.run, self.metrics, self.history, self.data = run, run.metrics, run.history, run.split
         self.name = name or run.folder.resolve().name
         self.split = split or next((each for each in SPLIT_WORDS if self.metrics[each]), None)
+        self.split_name = self.split and SPLIT_WORDS[self.split]
         self.classes: list[str] = self.metrics["classes"]
         self.is_auto: bool = self.metrics["method"] == "auto"
+        self.epoch_stages = list(dict.fromkeys(r["stage"] for r in self.history if "loss" in r))
+        # The stages in which `auto` fine-tuned, split by whether the model can stem from them.
+        stages = plan.stages if self.is_auto and (plan := run.plan) else []
+        tuned = [stage.name for stage in stages if stage.name in self.epoch_stages]
+        self.kept_stages = [name for name in tuned if name in run.possible_winners]
+        self.dropped_stages = [name for name in tuned if name not in self.kept_stages]
 
     @cached_property
     def predictions(self) -> Predictions:
@@ -42,24 +49,17 @@ class ScoredRun:
         """Whether the model learnt from the validation photos once they had been scored."""
         return self.is_auto and self.run.config.get("options", {}).get("use_validation", False)
 
-    @cached_property
-    def tuned_stages(self) -> dict[str, bool]:
-        """The stages in which `auto` fine-tuned, each with whether the model can stem from it."""
-        if not self.is_auto or (plan := self.run.plan) is None:
-            return {}
-        with_epochs = {row["stage"] for row in self.history if "loss" in row}
-        names = [stage.name for stage in plan.stages if stage.name in with_epochs]
-        if plan.selected is None:  # not recorded: any of them, unless no epoch was kept
-            return dict.fromkeys(names, bool(self.metrics.get("kept_epoch")))
-        return {name: name == plan.selected for name in names}
+    @property
+    def has_kept_epochs(self) -> bool:
+        return any("loss" in row for row in self.kept_history)
 
     @cached_property
     def kept_history(self) -> list[dict[str, Any]]:
         """The history without the stages that `auto` tried and dropped."""
         kept, is_kept = [], True
-        for row in reversed(self.history):  # a prelude shares the fate of the stage after it
+        for row in reversed(self.history):  # a warm-up is kept if the stage after it is
             if not row["prelude"]:
-                is_kept = self.tuned_stages.get(row["stage"], True)
+                is_kept = row["stage"] not in self.dropped_stages
             if is_kept:
                 kept.append(row)
         return kept[::-1]

@@ -13,11 +13,6 @@ Row = dict[str, Any]
 Pick = str | Callable[[Row], float | None]  # a key of a history row, or a function of it
 Panel = tuple[str, Pick, str]  # title, value, unit
 
-CAPTION = (
-    "Training accuracy is the running figure on augmented batches. "
-    "Loss terms include their weights. A dot at epoch 0, or a dashed level, is a probe."
-)
-
 
 def line(history: Sequence[Row], pick: Pick) -> plots.Line:
     """The rows that have this value; the line breaks where a new stage starts."""
@@ -37,33 +32,15 @@ def nested(group: str, name: str) -> Pick:
     return lambda row: row.get(group, {}).get(name)
 
 
-def has_epochs(history: Sequence[Row]) -> bool:
-    return any("loss" in row for row in history)
-
-
-def provenance(run: ScoredRun) -> str:
-    """What `auto` made its model of, which its curves alone would not tell."""
-    if not run.is_auto:
-        return ""
-    kept = [stage for stage, is_kept in run.tuned_stages.items() if is_kept]
-    dropped = [stage for stage in run.tuned_stages if stage not in kept]
-    text = "The model is a head on the frozen backbone."
-    if kept:
-        text = f"The model stems from the tuning of {' or '.join(kept)}."
-    if dropped:
-        text += f" The tuning of {' and '.join(dropped)} was tried and not kept."
-    return text
-
-
 def of_one_run(run: ScoredRun) -> Iterator[Chart]:
-    if not has_epochs(run.history):
+    """All of its stages, also those that were not kept."""
+    if not run.epoch_stages:
         return
     history, stages = run.history, _stage_starts(run)
     series = {"Validation": line(history, "val_top1"), "Training": line(history, "train_top1")}
     if any(series.values()):
         yield Chart("accuracy", plots.lines("Top-1", series, unit="%", stages=stages, legend=True))
-    panels: list[Panel] = [_GAP, ("Validation loss", "val_loss", ""), *_optimisation(history)]
-    for title, pick, unit in panels:
+    for title, pick, unit in [_GAP, ("Validation loss", "val_loss", ""), *_optimisation(history)]:
         if points := line(history, pick):
             yield Chart(title, plots.lines(title, {title: points}, unit=unit, stages=stages))
 
@@ -79,9 +56,11 @@ def overlay(runs: Sequence[ScoredRun], panels: Sequence[Panel]) -> list[Chart]:
 
 
 def of_several_runs(runs: Sequence[ScoredRun]) -> list[Chart]:
+    if not any(run.has_kept_epochs for run in runs):
+        return []
     rows = [row for run in runs for row in run.kept_history]
     accuracies = [("Validation top-1", "val_top1", "%"), ("Training top-1", "train_top1", "%")]
-    return overlay(runs, [*accuracies, _GAP, *_optimisation(rows)]) if has_epochs(rows) else []
+    return overlay(runs, [*accuracies, _GAP, *_optimisation(rows)])
 
 
 def _epochs(history: Sequence[Row]) -> Iterator[int]:

@@ -75,9 +75,16 @@ class Run:
             return None
         stored = read_record(self.folder / PLAN)
         plan = Plan.from_json(stored)
-        if "selected" not in stored:
-            plan.selected = self._infer_selected(plan)
+        if "selected" not in stored and len(winners := self._infer_winners(plan)) == 1:
+            plan.selected = winners[0]
         return plan
+
+    @property
+    def possible_winners(self) -> list[str]:
+        """The name of the `selected` stage or, if that is unknown, of each that may have won."""
+        if (plan := self.plan) is None:
+            return []
+        return [plan.selected] if plan.selected else self._infer_winners(plan)
 
     @property
     def split(self) -> RunSplit:
@@ -123,7 +130,7 @@ class Run:
     def __fspath__(self) -> str:
         return str(self.folder)
 
-    def _infer_selected(self, plan: Plan) -> str | None:
+    def _infer_winners(self, plan: Plan) -> list[str]:
         """Migration: the first release did not record which stage won.
 
         A kept epoch shows that a fine-tuning won, and the model file names that stage's method.
@@ -133,7 +140,6 @@ class Run:
         tuned = {row["stage"] for row in self.history if "loss" in row}
         is_tuned = bool(self.metrics.get("kept_epoch"))
         stages = [stage for stage in plan.stages if (stage.name in tuned) == is_tuned]
-        if len(stages) > 1:
-            method = read_header(self.model_path).get("method")
-            stages = [stage for stage in stages if stage.method.rpartition(":")[2] == method]
-        return stages[0].name if len(stages) == 1 else None
+        method = read_header(self.model_path).get("method")
+        matching = [stage for stage in stages if stage.method.rpartition(":")[2] == method]
+        return [stage.name for stage in matching or stages]
