@@ -6,7 +6,7 @@ from sklearn.metrics import recall_score, top_k_accuracy_score
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 from fieldmark.evaluation.calibration import Calibration, calibrate
-from fieldmark.evaluation.metrics import calibration_error, score
+from fieldmark.evaluation.metrics import reliability, score
 
 
 def draw(photos, classes, seed, sharpness=1.0):
@@ -31,7 +31,7 @@ def test_scores_match_scikit_learn_and_torchmetrics(photos, classes, seed):
 
 def test_one_bin_gives_the_gap_between_accuracy_and_confidence():
     p = torch.tensor([[0.9, 0.1], [0.4, 0.6], [1.0, 0.0]])
-    assert calibration_error(p, torch.tensor([0, 0, 0]), bins=1) == pytest.approx(2.5 / 3 - 2 / 3)
+    assert reliability(p, torch.tensor([0, 0, 0]), bins=1).ece == pytest.approx(2.5 / 3 - 2 / 3)
 
 
 def test_a_class_that_the_model_lacks_counts_as_wrong():

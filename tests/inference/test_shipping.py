@@ -26,7 +26,7 @@ from fieldmark.features import encoder
 from fieldmark.heads.incremental import fit_new_rows
 from fieldmark.heads.lda import Discriminant
 from fieldmark.heads.logistic import fit_logistic
-from fieldmark.inference import onnx_file
+from fieldmark.inference import exporting
 from fieldmark.inference.model_file import read_model, write_model
 from fieldmark.inference.scoring import labelled_outputs
 from fieldmark.models.loading import load_backbone
@@ -311,7 +311,7 @@ def test_an_onnx_file_that_differs_is_not_written(exported, shipped, tmp_path, m
     write_model(tmp_path / "other", bundle)
     (tmp_path / "earlier.onnx").write_text("earlier")
     before = snapshot(tmp_path)
-    monkeypatch.setattr(onnx_file, "_convert", lambda *_: onnx.load(exported))
+    monkeypatch.setattr(exporting, "_convert_to_onnx", lambda *_: onnx.load(exported))
     with pytest.raises(FieldmarkError, match="differs from PyTorch"):
         fieldmark.export(tmp_path / "other", onnx=tmp_path / "earlier.onnx")
     assert snapshot(tmp_path) == before

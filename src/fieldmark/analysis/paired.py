@@ -30,12 +30,12 @@ def paired_outputs(
     runs = Run.open(a), Run.open(b)
     split = split or ("test" if all(run.metrics["test"] for run in runs) else "val")
     first, second = (run.outputs(split) for run in runs)
-    by_place = {place: row for row, place in enumerate(_places(second))}
+    by_absolute = {full: row for row, full in enumerate(_absolute_paths(second))}
     by_path = {path: row for row, path in enumerate(second.paths)}
     pairs = []
-    for row, place in enumerate(_places(first)):
-        if place in by_place:
-            pairs.append((row, by_place[place]))
+    for row, full in enumerate(_absolute_paths(first)):
+        if full in by_absolute:
+            pairs.append((row, by_absolute[full]))
         elif (other := by_path.get(first.paths[row])) is not None and _is_copy(
             first.photo(row), second.photo(other)
         ):
@@ -54,7 +54,7 @@ def is_beyond_chance(a_hits: Tensor, b_hits: Tensor) -> bool:
     return max(abs(only_a - only_b) - 1, 0) > math.sqrt(_CHI_SQUARED_95 * (only_a + only_b))
 
 
-def _places(outputs: RunOutputs) -> list[str]:
+def _absolute_paths(outputs: RunOutputs) -> list[str]:
     root = outputs.root.resolve()
     return [os.path.normpath(root / path) for path in outputs.paths]
 

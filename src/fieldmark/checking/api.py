@@ -1,6 +1,6 @@
 """`fieldmark.check`: what was read, and what is wrong with it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
@@ -23,6 +23,9 @@ from fieldmark.progress import logger
 from fieldmark.runs.files import check_outside, user_path
 
 DEFAULT_BACKBONE = "dinov2-small"
+_PAGE_FINDINGS = 60  # of each kind
+_PAGE_PHOTOS = 4  # of each finding
+_WITHOUT_PICTURES = ("bad-row", "missing-file", "unreadable")
 
 
 def check(
@@ -77,7 +80,8 @@ def check(
         if len({sample.label for sample in readable}) < 2:
             notes.append("Training needs readable photos of at least two classes.")
         elif doubts:
-            samples = grouped(readable, copies)  # or a copy would vouch for its twin
+            # Copies share a fold, or a probe would judge a photo that it was fitted on.
+            samples = grouped(readable, copies)
             issues = _label_issues(
                 dataset.root, samples, backbone, architecture, size, device, notes
             )
@@ -98,9 +102,7 @@ def check(
             ],
         }
         if page_path is not None:
-            from fieldmark.checking.page import write_check_page
-
-            write_check_page(page_path, result, found, dataset)
+            _write_page(page_path, result, found, dataset)
             logger.info(f"Wrote {page_path}")
         return result
 
@@ -110,6 +112,22 @@ def _page_path(page: Path, data: Path) -> Path:
         raise FieldmarkError(f"The page {page} needs a name that ends in .html.")
     check_outside(page, data, "--page")
     return page
+
+
+def _write_page(page: Path, result: dict[str, Any], found: list[Finding], data: Dataset) -> None:
+    from fieldmark.reporting.html import thumbnails, write_page
+
+    samples = {sample.path: sample for sample in data.samples}
+    shown: dict[str, list[tuple[str, list[Sample]]]] = defaultdict(list)
+    pictured: list[Sample] = []
+    for kind, paths, message in found:
+        if len(shown[kind]) < _PAGE_FINDINGS:
+            paths = () if kind in _WITHOUT_PICTURES else paths[:_PAGE_PHOTOS]
+            photos = [samples[path] for path in paths if path in samples]
+            shown[kind].append((message, photos))
+            pictured += photos
+    uris = thumbnails(data.root / photo.path for photo in pictured)
+    write_page(page, "check.html", folder=data.root, titles=KINDS, shown=shown, uris=uris, **result)
 
 
 def _read(
@@ -131,8 +149,8 @@ def _label_issues(
     device: str,
     notes: list[str],
 ) -> list[Finding] | None:
-    """None, with a note, where the default weights cannot be had: the rest is still of use."""
-    # Here, since torch takes seconds to import.
+    """None, with a note, if the default weights are unavailable, so that the other checks go on."""
+    # Imported here, since torch takes seconds to import.
     from fieldmark.checking.label_issues import encode, find_label_issues
     from fieldmark.models.devices import choose_device
     from fieldmark.models.loading import load_backbone
@@ -145,5 +163,5 @@ def _label_issues(
             raise
         notes.append(f"The labels were not checked. {error}")
         return None
-    logger.info("Looking for doubtful labels; --no-doubts skips this slow part.")
+    logger.info("Looking for label issues; --no-doubts skips this slow part.")
     return find_label_issues(samples, encode(backbone, [root / s.path for s in samples], place))

@@ -21,10 +21,10 @@ KINDS = {
     "conflict": "One photo, several labels",
     "duplicate": "Duplicates",
     "rare-class": "Rare classes",
-    "suspect-label": "Doubtful labels",
+    "suspect-label": "Label issues",
 }
 MIN_PHOTOS = 5
-RARE_SHARE = 0.1  # of the median class
+RARE_SHARE = 0.1  # of the median class's size
 
 
 class Finding(NamedTuple):
@@ -83,7 +83,7 @@ def of_classes(classes: Sequence[str], readable: Sequence[Sample]) -> Iterator[F
 
 
 def of_duplicates(copies: DuplicateSet) -> Iterator[Finding]:
-    """A leak, a conflict or both; failing those, a duplicate."""
+    """A set of copies is a leak, a conflict or both; if neither, a plain duplicate."""
     paths = _paths(copies.samples)
     kind = "Identical files" if copies.exact else "Versions of one picture"
     same = f"{kind}: {truncate_list(paths)}."

@@ -20,13 +20,13 @@ from fieldmark.models.devices import has_bf16
 from fieldmark.options import parse_options
 
 _WHOLE_PHOTO = {"resize": "squash", "eval_crop": 1.0}
-ODDS = 10  # another class must be this many times likelier than the given one
+MIN_ODDS = 10  # another class must be this many times likelier than the given one
 _L2 = 0.02  # stronger than a probe's usual penalty, so that wrong labels are not learnt
 _ITERATIONS = 60
 
 
 def encode(backbone: Backbone, paths: Sequence[Path], device: torch.device) -> Tensor:
-    """The frozen features (N, D), as `train` computes them by default, so that it finds them."""
+    """Frozen features (N, D) with `train`'s default preprocessing, so both share stored entries."""
     preprocessing = parse_options(
         Preprocessing,
         vars(backbone.inputs)
@@ -38,7 +38,7 @@ def encode(backbone: Backbone, paths: Sequence[Path], device: torch.device) -> T
 
 
 def find_label_issues(samples: Sequence[Sample], features: Tensor) -> list[Finding]:
-    """The doubtful labels, the least likely first."""
+    """The label issues, the least likely first."""
     ranked = sorted(_contradicted(samples, features), key=lambda issue: issue[:2])
     return [
         Finding(
@@ -72,13 +72,13 @@ def _contradicted(
             head = fit_logistic(
                 features[train_rows], labels, len(names), _L2, iterations=_ITERATIONS
             )
-        # Without the classes' shares, or a rare class would be doubted for being rare.
-        shares = labels.bincount().log()
+        # The prior is taken out, or a rare class's labels would be flagged for being rare.
+        log_prior = labels.bincount().log()
         judged = (r for r, each in enumerate(samples) if each in held and sizes[each.label] > 1)
         for rows in batched(judged, 1024):
-            probabilities = (linear(features[rows], *head) - shares).softmax(1).cpu().numpy()
+            probabilities = (linear(features[rows], *head) - log_prior).softmax(1).cpu().numpy()
             for row, likely in zip(rows, probabilities, strict=True):
                 sample, best = samples[row], likely.argmax()
                 given = float(likely[index[sample.label]])
-                if likely[best] > ODDS * given:
+                if likely[best] > MIN_ODDS * given:
                     yield given, sample.path, sample.label, float(likely[best]), names[best]

@@ -15,7 +15,7 @@ _SHOWN = 10  # findings of a kind
 
 def check(
     data: Annotated[Path, Argument(help="Labelled photos, in any layout that train reads.")],
-    doubts: Annotated[bool, Option(help="Look for doubtful labels: the slow part.")] = True,
+    doubts: Annotated[bool, Option(help="Look for label issues: the slow part.")] = True,
     page: Annotated[Path | None, Option(help="Also write this HTML file, with pictures.")] = None,
     backbone: Annotated[
         str | None, Option(help="The model that doubts labels; dinov2-small by default.")

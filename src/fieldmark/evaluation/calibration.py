@@ -1,4 +1,4 @@
-"""Confidence that means what it says, fitted on held-out photos."""
+"""Temperature scaling and split-conformal thresholds, fitted on held-out photos."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from fieldmark.errors import FieldmarkError
 from fieldmark.options import option
 
-COVERAGE = 0.9  # of the candidate sets
+COVERAGE = 0.9  # of the conformal prediction sets
 UNKNOWN_RATE = 0.05  # of photos that do belong to a class
 _ROUNDING = 1e-9  # 1 - 0.9 is a little less than a tenth
 
@@ -38,7 +38,7 @@ class Calibration:
     def candidate_counts(self, ranked: Tensor) -> Tensor:
         """How many of each row's probabilities, in falling order, are candidates.
 
-        It may be none: a set that always held the label could cover no less than top-1 does.
+        A set may be empty: if it always held the top class, coverage could not fall below top-1.
         """
         if self.candidate_floor is None:
             return (ranked.cumsum(1) < self.coverage).sum(1) + 1
@@ -99,7 +99,7 @@ class Calibration:
 
 
 def calibrate(logits: Tensor, labels: Tensor, ood_score: Tensor | None = None) -> Calibration:
-    """Fit the temperature and both thresholds. With no `familiarity`, the confidence serves."""
+    """Fit the temperature and both thresholds. `ood_score` defaults to the confidence."""
     logits, photos = logits.double(), len(labels)
     # Smoothing by one photo keeps a small set without mistakes from giving full certainty.
     smoothing = 1 / (photos + 1)

@@ -23,7 +23,7 @@ class HeldOut(NamedTuple):
         return class_weights(self.labels) * len(self.labels) if balanced else 1
 
     def brier(self, balanced: bool) -> Tensor:
-        """Each photo's Brier score (N,), at the temperature that suits them all best.
+        """Each photo's Brier score (N,), at the temperature that minimises their sum.
 
         It follows the error rate, but is much less noisy on a hundred photos.
         """

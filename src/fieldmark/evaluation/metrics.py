@@ -33,12 +33,8 @@ def score(probabilities: Tensor, labels: Tensor) -> dict[str, float]:
         "top1": right.mean().item(),
         "top5": (top == labels[:, None]).any(1).double().mean().item(),
         "balanced": recalls.mean().item(),
-        "ece": calibration_error(probabilities, labels),
+        "ece": reliability(probabilities, labels).ece,
     }
-
-
-def calibration_error(probabilities: Tensor, labels: Tensor, bins: int = ECE_BINS) -> float:
-    return reliability(probabilities, labels, bins).ece
 
 
 def reliability(probabilities: Array, labels: Array, bins: int = ECE_BINS) -> Reliability:

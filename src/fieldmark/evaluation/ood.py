@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import normalize
 
-# Distance finds photos of other things; the head's confidence helps a little with look-alikes.
+# The cosine detects unrelated photos; the confidence helps a little with similar, unseen classes.
 # Stored thresholds rest on this formula, so a change needs a new format of the model file.
 _CONFIDENCE_POWER = 0.2
 

@@ -85,7 +85,7 @@ def add(
 def with_classes(
     bundle: ModelBundle, names: Sequence[str], features: Tensor, labels: Tensor
 ) -> ModelBundle:
-    """`labels` index `names`. The result shares its backbone with `contents`."""
+    """`labels` index `names`. The result shares its backbone with `bundle`."""
     assert bundle.prototypes is not None
     net, calibration = bundle.net, bundle.calibration
     weight = net.head.weight.cpu()
@@ -133,9 +133,9 @@ def _new_samples(dataset: Dataset, classes: Sequence[str]) -> list[Sample]:
         left_out = pluralise(len(usable) - len(samples), "photo")
         notes.append(f"Left out {left_out} of classes that the model has: {truncate_list(old)}.")
     folded = {name.casefold() for name in classes}
-    if twins := sorted({sample.label for sample in samples if sample.label.casefold() in folded}):
+    if alike := sorted({sample.label for sample in samples if sample.label.casefold() in folded}):
         notes.append(
-            f"New classes that differ from old ones only in letter case: {truncate_list(twins)}."
+            f"New classes that differ from old ones only in letter case: {truncate_list(alike)}."
         )
     for note in notes:
         logger.warning(f"Note: {note}")

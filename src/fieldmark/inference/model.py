@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,15 +27,8 @@ from fieldmark.runs.files import user_path
 Photo = str | PathLike[str] | Image.Image | NDArray[Any]
 
 
-class Output(NamedTuple):
-    """What a model makes of one photo."""
-
-    logits: Tensor  # (C,)
-    features: Tensor  # (D,), the head's input
-
-
 class _BadFolder(FieldmarkError):
-    """A folder that gives no photos. Its arguments are the message and the folder."""
+    """A folder without photos. Its arguments are the message and the folder."""
 
     def __str__(self) -> str:
         return self.args[0]
@@ -101,7 +94,7 @@ class Model:
             if isinstance(result, FieldmarkError):
                 yield Failure(path=name, error=str(result))
             else:
-                yield self._prediction(name, result, top)
+                yield self._prediction(name, *result, top=top)
 
     def embed(self, photos: Photo | Iterable[Photo]) -> NDArray[np.float32]:
         """Return the photos' features (N, D), in `predict`'s order.
@@ -119,18 +112,19 @@ class Model:
 
     def outputs(
         self, sources: Iterable[Source]
-    ) -> Iterator[tuple[Path | None, Output | FieldmarkError]]:
-        """Yield each source's path with its logits and features, or with its error."""
+    ) -> Iterator[tuple[Path | None, tuple[Tensor, Tensor] | FieldmarkError]]:
+        """Yield each source's path with its logits (C,) and features (D,), or with its error."""
         for batch in batched(self.encoder.stream(sources), inference_batch_size(self.device)):
             logits: Iterator[Tensor] = iter(())
             if features := [row for _, row in batch if isinstance(row, Tensor)]:
                 with torch.no_grad():
                     logits = iter(self.bundle.net.head(torch.stack(features).to(self.device)).cpu())
             for path, row in batch:
-                yield path, Output(next(logits), row) if isinstance(row, Tensor) else row
+                yield path, (next(logits), row) if isinstance(row, Tensor) else row
 
-    def _prediction(self, path: str | None, output: Output, top: int) -> Prediction:
-        logits, features = output
+    def _prediction(
+        self, path: str | None, logits: Tensor, features: Tensor, top: int
+    ) -> Prediction:
         classes, calibration = self.bundle.classes, self.bundle.calibration
         ranked, order = calibration.probabilities(logits[None]).sort(descending=True, stable=True)
         candidates = int(calibration.candidate_counts(ranked))
@@ -193,7 +187,7 @@ def predict(
 
 
 def expand_photos(photos: Any) -> Iterator[Source]:
-    """What a user gives as photos, one by one: a folder becomes its files, or an error."""
+    """Yield the given photos one by one. A folder yields its files, or an error if it has none."""
     is_stack = isinstance(photos, np.ndarray) and photos.ndim == 4
     is_one = not is_stack and (
         isinstance(photos, str | bytes | np.ndarray) or not isinstance(photos, Iterable)

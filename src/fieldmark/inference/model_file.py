@@ -25,7 +25,8 @@ from fieldmark.runs.folder import IDENTITY, MODEL
 FORMAT = 2  # 1 has no prototypes and no held-out scores
 _HEADER_KEY = "fieldmark"
 _PROTOTYPES = "prototypes"
-_STORED_KEYS = {"conformity_scores": "truths", "ood_scores": "familiarities"}  # of the calibration
+# Fields of the calibration that the header stores under other keys.
+_STORED_KEYS = {"conformity_scores": "truths", "ood_scores": "familiarities"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,7 @@ class ModelBundle:
     classes: tuple[str, ...]
     preprocessing: Preprocessing
     calibration: Calibration
-    method: str  # for the reader only: loading never imports it
+    method: str  # a record only: loading never imports the method
     # (C, D), class means of the head's input. Format 1 has none.
     prototypes: Tensor | None = None
 
@@ -125,7 +126,7 @@ def _rebuild(header: dict[str, Any], weights: dict[str, Tensor]) -> ModelBundle:
     classes = tuple(map(str, header["classes"]))
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random state alone
         backbone = build_backbone(BackboneSpec(**header["backbone"]))
-    with torch.device("meta"):  # the header's sizes cost nothing until the weights bear them out
+    with torch.device("meta"):  # a damaged header's sizes must not allocate memory
         neck = None if header["neck"] is None else FrontDoor(**header["neck"])
         width = backbone.dim if neck is None else neck.config["out"]
         net = Net(backbone, nn.Linear(width, len(classes), bias="head.bias" in weights), neck)

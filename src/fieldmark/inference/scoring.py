@@ -19,7 +19,7 @@ from fieldmark.progress import logger
 
 
 class ModelOutputs(NamedTuple):
-    """What a model makes of labelled photos."""
+    """A model's outputs for labelled photos."""
 
     logits: Tensor  # (N, C)
     features: Tensor  # (N, D), the head's input

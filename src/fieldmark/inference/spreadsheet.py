@@ -19,7 +19,7 @@ _FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff
 @contextmanager
 def spreadsheet(path: Path) -> Iterator[Callable[[Prediction | Failure], None]]:
     """Yield the function that writes a row. The file appears when all rows are in."""
-    _refuse_other_file(path)
+    _check_replaceable(path)
     with (
         atomic(path) as partial,
         # Excel reads UTF-8 only after a byte order mark.
@@ -30,7 +30,7 @@ def spreadsheet(path: Path) -> Iterator[Callable[[Prediction | Failure], None]]:
         yield lambda result: writer.writerow(_row(result))
 
 
-def _refuse_other_file(path: Path) -> None:
+def _check_replaceable(path: Path) -> None:
     """An earlier list of predictions may be replaced; a label table or a photo may not."""
     if not path.exists():
         return
@@ -43,18 +43,14 @@ def _refuse_other_file(path: Path) -> None:
 
 
 def _row(result: Prediction | Failure) -> list[str | float]:
-    path = escape_formula(result.path or "")
+    cells: list[str | float]
     if isinstance(result, Failure):
-        return [path, "", "", "", "", escape_formula(result.error)]
-    unknown, candidates = str(result.unknown).lower(), escape_formula(" | ".join(result.candidates))
-    return [
-        path,
-        escape_formula(result.label),
-        round(result.confidence, 6),
-        unknown,
-        candidates,
-        "",
-    ]
+        cells = [result.path or "", "", "", "", "", result.error]
+    else:
+        unknown, candidates = str(result.unknown).lower(), " | ".join(result.candidates)
+        confidence = round(result.confidence, 6)
+        cells = [result.path or "", result.label, confidence, unknown, candidates, ""]
+    return [escape_formula(cell) if isinstance(cell, str) else cell for cell in cells]
 
 
 def escape_formula(cell: str) -> str:

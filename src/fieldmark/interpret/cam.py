@@ -82,7 +82,7 @@ def evidence(
     _check(model, method, stage)
     shown, images = model_view(model, photo)
     with torch.inference_mode(False), torch.enable_grad():
-        activation, to_map, logits = _traced(net, images.clone(), method, stage)
+        activation, to_map, logits = _trace(net, images.clone(), method, stage)
         first = int(logits.argmax()) if label is None else _class_index(model, label)
         signs = torch.zeros_like(logits)  # (1, C)
         signs[0, first] = 1
@@ -113,17 +113,17 @@ def model_view(model: Model, photo: Photo) -> tuple[Image.Image, Tensor]:
     return whole.resize(size, Image.Resampling.BICUBIC, box), inputs.normalise(pixels[None])
 
 
-def _traced(net: Net, images: Tensor, method: str, stage: int | None) -> _Trace:
+def _trace(net: Net, images: Tensor, method: str, stage: int | None) -> _Trace:
     stages = net.backbone.stages()
     if stage is not None and stage < len(stages):
-        return _traced_at_stage(net, images, stage)
+        return _trace_at_stage(net, images, stage)
     has_tokens = stages and net.backbone.structure.layout == "NLC"
     if method == "hires-cam" and has_tokens and hasattr(stages[-1][-1], "attn"):
-        return _traced_at_attention(net, images, stages[-1][-1].get_submodule("attn"))
-    return _traced_at_end(net, images)
+        return _trace_at_attention(net, images, stages[-1][-1].get_submodule("attn"))
+    return _trace_at_end(net, images)
 
 
-def _traced_at_end(net: Net, images: Tensor) -> _Trace:
+def _trace_at_end(net: Net, images: Tensor) -> _Trace:
     if net.neck is not None:
         cells = net.backbone.encode(images).map.requires_grad_()
         return _Trace(cells, lambda same: same, net.head(net.neck(cells)))
@@ -131,7 +131,7 @@ def _traced_at_end(net: Net, images: Tensor) -> _Trace:
     return _Trace(activation, to_map, net.head(pooled))
 
 
-def _traced_at_attention(net: Net, images: Tensor, attention: nn.Module) -> _Trace:
+def _trace_at_attention(net: Net, images: Tensor, attention: nn.Module) -> _Trace:
     """Attention spreads the evidence over all tokens; its input shows where it was read.
 
     The block's own input would not do: its norm ignores scale, so gradient times token is 0.
@@ -140,14 +140,14 @@ def _traced_at_attention(net: Net, images: Tensor, attention: nn.Module) -> _Tra
     with attention.register_forward_pre_hook(
         lambda _, inputs: seen.extend(tokens.requires_grad_() for tokens in inputs[:1])
     ):
-        end = _traced_at_end(net, images)
+        end = _trace_at_end(net, images)
     side = end.to_map(end.activation).shape[2]
     if not seen or seen[-1].ndim != 3 or isqrt(seen[-1].shape[1]) != side:
         return end  # its tokens are not the map's cells: they come in windows, say
     return _Trace(seen[-1], partial(as_map, layout="NLC", grid=(side, side)), end.logits)
 
 
-def _traced_at_stage(net: Net, images: Tensor, stage: int) -> _Trace:
+def _trace_at_stage(net: Net, images: Tensor, stage: int) -> _Trace:
     seen: list[Tensor] = []
 
     def keep(_: Any, __: Any, output: Any) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fieldmark import progress
 from fieldmark.data.dataset import Splits
 from fieldmark.evaluation.calibration import Calibration, calibrate
-from fieldmark.evaluation.metrics import calibration_error, score
+from fieldmark.evaluation.metrics import reliability, score
 from fieldmark.inference.model import Model
 from fieldmark.inference.model_file import ModelBundle, read_model, write_model
 from fieldmark.inference.scoring import ModelOutputs, labelled_outputs
@@ -56,6 +56,6 @@ def save_and_score(context: RunContext, result: FitResult, splits: Splits) -> di
         kept = {"logits": logits, "features": features.half(), "labels": labels}
         tensors |= {f"{split}.{name}": tensor.contiguous() for name, tensor in kept.items()}
         scores[split] = score(saved.calibration.probabilities(logits), labels)
-        scores[split]["ece_uncalibrated"] = calibration_error(logits.softmax(1), labels)
+        scores[split]["ece_uncalibrated"] = reliability(logits.softmax(1), labels).ece
     write_bytes(folder.path / OUTPUTS, save(tensors, {"format": str(FORMAT)}))
     return scores
