@@ -23,8 +23,9 @@ from fieldmark.data.layouts import read_dataset
 from fieldmark.evaluation.calibration import Calibration, calibrate
 from fieldmark.evaluation.ood import class_means, ood_score
 from fieldmark.features import encoder
+from fieldmark.heads.base import Fold, LabelledFeatures
 from fieldmark.heads.incremental import fit_new_rows
-from fieldmark.heads.lda import Discriminant
+from fieldmark.heads.lda import LDA
 from fieldmark.heads.logistic import fit_logistic
 from fieldmark.inference import exporting
 from fieldmark.inference.model_file import read_model, write_model
@@ -234,7 +235,8 @@ def test_new_rows_look_where_the_old_ones_learnt_to():
         return centres[labels] + noise, labels
 
     (old, old_labels), (new, new_labels) = draw(range(16), 40), draw(range(16, 20), 5)
-    head = Discriminant(old, old_labels, 16).head(0.03)
+    fold = Fold(train=LabelledFeatures(old, old_labels), classes=16, balanced=True)
+    head = LDA(shrinkage=0.03).fit(fold)
     rows = fit_new_rows(*head, class_means(old, old_labels, 16), new, new_labels - 16)
     features, labels = draw(range(16, 20), 200)
     right = torch.cat([linear(features, *head), linear(features, *rows)], 1).argmax(1) == labels

@@ -19,7 +19,7 @@ from fieldmark.runs.outputs import RunOutputs
 def saliency_section(runs: Sequence[ScoredRun], device: str) -> Section:
     section, photos = Section(), _chosen_photos(runs)
     by_method: dict[str, list[Strip]] = defaultdict(list)
-    by_stage = []
+    by_stage: list[Strip] = []
     for run in runs if photos.paths else ():
         with section.note_failure(run.name):
             model = load(run.run, device=device)
