@@ -54,6 +54,7 @@ def shipped(photos, tiny, tmp_path_factory):
     net = model.bundle.net
     net.backbone = net.backbone.with_patches()
     net.head = torch.nn.Linear(net.backbone.dim, 3).requires_grad_(False)
+    model = fieldmark.Model(model.bundle, model.device)  # whose encoder has the new backbone
     _, features, labels = labelled_outputs(model, photos, read_dataset(photos).samples)
     weight, bias = fit_logistic(features, labels, 3, 1e-2)
     net.head.load_state_dict({"weight": weight, "bias": bias})
