@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.results import save
+from benchmarks.results import empty_store, save
 
 
 def measure(data: Path, run: Path, flags: list[str]) -> dict[str, Any]:
@@ -55,7 +55,8 @@ def main() -> None:
         for data in arguments.data:
             run = arguments.runs / f"{data.name.lower()}-{name}"
             if not (run / "measured.json").exists():
-                figures = measure(data, run, flags)
+                with empty_store():
+                    figures = measure(data, run, flags)
                 (run / "measured.json").write_text(json.dumps(figures))
             save(f"budget-{run.name}", json.loads((run / "measured.json").read_text()))
 

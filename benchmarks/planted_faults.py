@@ -18,7 +18,7 @@ from pathlib import Path
 from PIL import Image
 
 import fieldmark
-from benchmarks.results import save
+from benchmarks.results import empty_store, save
 from fieldmark.data.layouts import read_dataset
 from fieldmark.data.photos import decode
 
@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-doubts", action="store_true", help="the copies alone")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, empty_store():
         planted, swapped = plant(arguments.data, Path(folder), arguments.seed)
         started = time.perf_counter()
         result = fieldmark.check(folder, doubts=not arguments.no_doubts)

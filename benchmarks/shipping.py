@@ -3,8 +3,8 @@
     python -m benchmarks.shipping WORK RUN OTHER_RUN... [--set key=value]
 
 Every finished run gives its calibration. RUN is also exported, and a model is trained into WORK on
-the first four fifths of its classes. The last fifth are the look-alike strangers, and are then
-added from five photos each. The test photos of the other runs are the far strangers.
+the first four fifths of its classes. The last fifth are the look-alike unseen classes, and are then
+added from five photos each. The test photos of the other runs are the far ones.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 import fieldmark
-from benchmarks.results import save
+from benchmarks.results import empty_store, save
 from fieldmark.data.dataset import Sample
 from fieldmark.evaluation.metrics import score
 from fieldmark.inference.adding import with_classes
@@ -73,14 +73,14 @@ def calibration(run: Path) -> dict[str, Any]:
     }
 
 
-def unknown(bundle: ModelBundle, known: ModelOutputs, strangers: ModelOutputs) -> dict[str, float]:
-    logits = torch.cat([known.logits, strangers.logits])
-    ood_score = bundle.ood_score(torch.cat([known.features, strangers.features]), logits)
+def unknown(bundle: ModelBundle, known: ModelOutputs, unseen: ModelOutputs) -> dict[str, float]:
+    logits = torch.cat([known.logits, unseen.logits])
+    ood_score = bundle.ood_score(torch.cat([known.features, unseen.features]), logits)
     confidence = bundle.calibration.probabilities(logits).amax(1)
     is_known = torch.arange(len(logits)) < len(known.logits)
     flagged = bundle.calibration.is_unknown(ood_score)
     return {
-        "photos": len(strangers.logits),
+        "photos": len(unseen.logits),
         "auroc": roc_auc_score(is_known, ood_score),
         "auroc_max_softmax": roc_auc_score(is_known, confidence),
         "flagged": share(flagged[~is_known]),
@@ -130,16 +130,16 @@ def without_a_fifth(
 
     known = encode([sample for sample in test if sample.label in old])
     near = encode([sample for name in new for sample in of(name, test)])
-    strangers = {"other_classes": near}
+    unseen = {"other_classes": near}
     for other in others:
         photos = samples_of(other, "test")
         chosen = random.Random(0).sample(photos, min(len(photos), FAR_PHOTOS))
-        strangers[name_of(other)] = encode(chosen)
+        unseen[name_of(other)] = encode(chosen)
     pools = [random.Random(0).sample(of(name, train), SHOTS * DRAWS) for name in new]
     draws = [[sample for pool in pools for sample in pool[draw::DRAWS]] for draw in range(DRAWS)]
     return {
         "known_classes": {"method": trained.metrics["method"], "count": cut, "settings": settings},
-        "unknown": {name: unknown(model.bundle, known, each) for name, each in strangers.items()},
+        "unknown": {name: unknown(model.bundle, known, each) for name, each in unseen.items()},
         "adding": [adding(model, shots, known, near) for shots in draws],
     }
 
@@ -176,4 +176,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with empty_store():
+        main()

@@ -17,20 +17,20 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from fieldmark.training.backbone import choose_backbone
 
 import fieldmark
 from benchmarks.few_shot import EVERY_METHOD, METHODS
 from benchmarks.results import in_fresh_process, save
 from fieldmark import Batch, ClassQueue, progress
-from fieldmark.config.overrides import Request
+from fieldmark.config.run_config import resolve
 from fieldmark.data.cache import ArrayCache
 from fieldmark.engine.runtime import Runtime, RuntimeConfig, launch
 from fieldmark.engine.step import TrainStep
 from fieldmark.models.backbone import Backbone
-from fieldmark.runs.checkpoints import CheckpointFiles
+from fieldmark.runs.folder import RunFolder
+from fieldmark.training.context import RunContext, load_run_backbone
 from fieldmark.training.photos import read_splits
-from fieldmark.training.trainer import Workshop
+from fieldmark.training.trainer import Trainer
 
 WARM_UP = 2
 PAIRS = {"protoreg": 40, "protoreg-lp": 20, "dr-tune": 10}  # dr-tune rotates every tenth step
@@ -41,22 +41,26 @@ def ready(name: str, data: Path, runtime: Runtime) -> tuple[TrainStep, Batch]:
     given = {**EVERY_METHOD, "data": data, "method": name}
     if name == "probe":
         given["probe_solver"] = "epochs"  # the exact solver takes no steps
-    request = Request(given=given, out=Path("unused"), overwrite=False, quiet=True)
-    backbone, resolved = choose_backbone(request)
-    root, splits = read_splits(resolved.settings, request.out)
-    cache, unused = ArrayCache(2**30), CheckpointFiles(request.out)
-    workshop = Workshop(
-        root=root, photos=cache, features=cache, checkpoints=unused, runtime=runtime
+    config, out = resolve(given), Path("unused")
+    survey, splits = read_splits(config.data, config.general.seed, out)
+    cache = ArrayCache(2**30)
+    context = RunContext(
+        survey=survey,
+        decoded=cache,
+        features=cache,
+        folder=RunFolder(out, {}, overwrite=False),
+        runtime=runtime,
+        claim=lambda: None,
     )
-    built = workshop.assemble(resolved, backbone, splits)
-    method, loop = built.method.to(memory_format=torch.channels_last).eval(), built.loop
+    trainer = Trainer(context, config, splits, load_run_backbone(config))
+    method, loop = trainer.method.to(memory_format=torch.channels_last).eval(), trainer.loop
     if prelude := method.prelude():
         prelude.setup()
     method.setup()
     method.before_epoch(0)
-    stepper = TrainStep(method.train(), resolved.settings, runtime)
-    shares = [share for (share,) in loop.order.epoch(0)[: WARM_UP + 1]]
-    *first, batch = loop.train.augmented(shares, method.views)
+    stepper = TrainStep(method.train(), config.optim, runtime)
+    micro_batches = [only for (only,) in loop.sampler.epoch(0)[: WARM_UP + 1]]
+    *first, batch = loop.train.augmented(micro_batches, method.views)
     for each in first:
         stepper.step([each], 0.1)
     for queue in method.modules():

@@ -70,6 +70,28 @@ def difference(fraction: float, margin: float) -> str:
 
 
 @table
+def feature_store() -> str:
+    record = load("feature-store")
+    commands = {
+        "probe": "`train --method probe`",
+        "auto": "`train`, until its first model is on disk",
+        "check": "`check`",
+        "evaluate": "`evaluate`",
+        "predict": "`predict`, on all the photos",
+    }
+    rows = [
+        {
+            "Command": commands[name],
+            "Empty store": f"{seconds['first']:.1f} s",
+            "Again": f"{seconds['again']:.1f} s",
+            "Share": f"{seconds['again'] / seconds['first']:.0%}",
+        }
+        for name, seconds in record["seconds"].items()
+    ]
+    return markdown(rows, record)
+
+
+@table
 def headline() -> str:
     descriptions = {
         "cub_200_2011": ("Birds, from CUB-200-2011", 50),

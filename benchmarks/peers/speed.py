@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 
 from benchmarks.peers.scratch import Scratch
-from benchmarks.results import in_fresh_process
+from benchmarks.results import empty_store, in_fresh_process
 from fieldmark.data.layouts import read_dataset
 from fieldmark.models.devices import keep_freed_memory, to_device
 
@@ -93,7 +93,8 @@ def prediction(scratch: Scratch, data: Path, rounds: int) -> dict[str, Any]:
     scratch.fieldmark("train", few, "--out", run, *model)
 
     def ours(folder: Path) -> float:
-        return scratch.fieldmark("predict", run, folder, "--json")[0]
+        with empty_store():
+            return scratch.fieldmark("predict", run, folder, "--json")[0]
 
     def theirs(*flags: object) -> Callable[[Path], float]:
         script = (scratch.python, scratch.timm / "inference.py", "--model", MODEL, "--pretrained")
@@ -139,7 +140,8 @@ def _photos(scratch: Scratch, data: Path, count: int, size: tuple[int, int] | No
                 large = Image.open(source).convert("RGB").resize(size)
                 Image.blend(large, grain, 0.1).save(target, quality=92)
             else:
-                shutil.copy(source, target)
+                # With bytes of its own at the end, or the feature store would know a repeated one.
+                target.write_bytes(source.read_bytes() + str(number).encode())
         (folder / "validation/0").mkdir(parents=True)  # timm's script insists on one
         shutil.copy(folder / "train/0/0.jpg", folder / "validation/0")
     return folder
