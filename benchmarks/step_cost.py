@@ -29,7 +29,7 @@ from fieldmark.engine.step import TrainStep
 from fieldmark.models.backbone import Backbone
 from fieldmark.runs.folder import RunFolder
 from fieldmark.training.context import RunContext, load_run_backbone
-from fieldmark.training.photos import read_splits
+from fieldmark.training.photos import read_photos, split_photos
 from fieldmark.training.trainer import Trainer
 
 WARM_UP = 2
@@ -42,7 +42,8 @@ def ready(name: str, data: Path, runtime: Runtime) -> tuple[TrainStep, Batch]:
     if name == "probe":
         given["probe_solver"] = "epochs"  # the exact solver takes no steps
     config, out = resolve(given), Path("unused")
-    survey, splits = read_splits(config.data, config.general.seed, out)
+    survey, dataset = read_photos(config.data, out)
+    splits = split_photos(dataset, config.data, config.general.seed)
     cache = ArrayCache(2**30)
     context = RunContext(
         survey=survey,

@@ -4,18 +4,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from fieldmark.errors import FieldmarkError
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON only.")]
-Device = Annotated[str | None, Option(help="auto (the default), cpu, mps, cuda or cuda:N.")]
+Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")]
 Quiet = Annotated[bool, Option("--quiet", help="Print no progress or notes.")]
 SkipUnreadable = Annotated[
     bool, Option("--skip-unreadable", help="Go on without photos that cannot be read.")
 ]
+ModelPath = Annotated[Path, Argument(help="A run folder or its model.safetensors.")]
+ImageColumn = Annotated[str | None, Option(help="A table's column of photos.")]
+LabelColumn = Annotated[str | None, Option(help="A table's column of labels.")]
 
 # The flags of the commands that train.
+TrainingDevice = Annotated[str | None, Option(help="auto (the default), cpu, mps, cuda or cuda:N.")]
 Backbone = Annotated[
     str | None, Option(help="A timm name, dinov2-small (the default), -base, -large, or a file.")
 ]
@@ -44,11 +48,16 @@ DryRun = Annotated[
 ]
 
 
-def parse_settings(assignments: list[str] | None, **flags: Any) -> dict[str, Any]:
-    """The flags that were given, and each KEY=VALUE of `--set`."""
-    given = {name: value for name, value in flags.items() if value is not None}
+def call_arguments(parameters: Mapping[str, Any], **changed: Any) -> dict[str, Any]:
+    """The public function's arguments, from a command's `locals()` and each KEY=VALUE of `--set`.
+
+    A command's parameters have the function's names. One that is None is left to its default.
+    """
+    given = {name: value for name, value in {**parameters, **changed}.items() if value is not None}
+    given.pop("as_json", None)
+    assignments = given.pop("assignments", ())
     assigned = {}
-    for assignment in assignments or ():
+    for assignment in assignments:
         key, equals, value = assignment.partition("=")
         key = key.strip().lower().replace("-", "_")
         if not (key and equals):
@@ -61,13 +70,6 @@ def parse_settings(assignments: list[str] | None, **flags: Any) -> dict[str, Any
             raise FieldmarkError(f"{key} is given both directly and through --set. Keep one.")
         assigned[key] = value.strip()
     return given | assigned
-
-
-def with_arguments(settings: Mapping[str, Any], **arguments: Any) -> dict[str, Any]:
-    """The settings with a function's own arguments, which `--set` may not give."""
-    if misplaced := settings.keys() & {"data", *arguments}:
-        raise FieldmarkError(f"Give {min(misplaced)} directly, not through --set.")
-    return {**settings, **arguments}
 
 
 def describe_scores(scores: Mapping[str, float], count: int) -> str:

@@ -10,19 +10,7 @@ from typing import Annotated
 import typer
 
 import fieldmark
-from fieldmark.cli import (
-    cache,
-    checking,
-    experiments,
-    explaining,
-    listing,
-    predicting,
-    reporting,
-    reproducing,
-    serving,
-    shipping,
-    training,
-)
+from fieldmark.cli import analysis, experiments, inference, training
 from fieldmark.errors import FieldmarkError
 
 app = typer.Typer(
@@ -34,19 +22,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    training.train,
-    predicting.predict,
-    predicting.evaluate,
-    *checking.COMMANDS,
-    *reporting.COMMANDS,
-    *explaining.COMMANDS,
-    *shipping.COMMANDS,
-    *serving.COMMANDS,
-    listing.methods,
-    *experiments.COMMANDS,
-    *reproducing.COMMANDS,
-    cache.cache,
-    training.demo,
+    *(training.train, inference.predict, inference.evaluate),
+    *(analysis.check, analysis.report, analysis.explain),
+    *(inference.add, inference.export, inference.serve, training.methods),
+    *(experiments.compare, experiments.tune, experiments.reproduce, training.cache, training.demo),
 ):
     app.command()(command)
 
@@ -72,7 +51,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", r"Image size \(\d+ pixels\)")  # we have our own limit
     # Importing torch makes a million lasting objects, which the collector would scan many times,
     # and once more at exit.
-    gc.set_threshold(100_000)
+    gc.set_threshold(10_000)
     atexit.register(gc.freeze)
     try:
         app(prog_name="fieldmark")

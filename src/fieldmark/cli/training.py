@@ -1,19 +1,16 @@
-"""`train` and `demo`."""
+"""The commands that make a model: `train` and `demo`, with `methods` and `cache`."""
 
 import json
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import fieldmark
 from fieldmark.cli import common
-from fieldmark.cli.common import describe_scores, parse_settings
+from fieldmark.cli.common import call_arguments, describe_scores
 from fieldmark.errors import FieldmarkError
-
-if TYPE_CHECKING:
-    from fieldmark.runs.run import Run
 
 Method = Annotated[
     str | None, Option(help="See `fieldmark methods`; or FILE.py:Class. Default: auto.")
@@ -41,7 +38,7 @@ def train(
     recipe: common.RecipeName = None,
     config: common.ConfigFile = None,
     assignments: common.Assignments = None,
-    device: common.Device = None,
+    device: common.TrainingDevice = None,
     devices: Annotated[int | None, Option(help="Processes on this machine.")] = None,
     accumulate: Annotated[int | None, Option(help="Passes a batch, to save memory.")] = None,
     skip_unreadable: common.SkipUnreadable = False,
@@ -50,26 +47,7 @@ def train(
     as_json: common.AsJson = False,
 ) -> None:
     """Train a classifier. Run again, it resumes."""
-    settings = parse_settings(
-        assignments,
-        data=data,
-        budget=budget,
-        method=method,
-        backbone=backbone,
-        architecture=architecture,
-        size=size,
-        epochs=epochs,
-        batch_size=batch_size,
-        seed=seed,
-        shots=shots,
-        rate=rate,
-        recipe=recipe,
-        device=device,
-        devices=devices,
-        accumulate=accumulate,
-        skip_unreadable=skip_unreadable or None,
-    )
-    run = fieldmark.train(out=out, config=config, overwrite=overwrite, quiet=quiet, **settings)
+    run = fieldmark.train(**call_arguments(locals(), skip_unreadable=skip_unreadable or None))
     if _is_first_process():
         print(json.dumps(run.metrics) if as_json else _summary(run))
 
@@ -79,15 +57,14 @@ def demo(
     method: Method = None,
     backbone: common.Backbone = None,
     assignments: common.Assignments = None,
-    device: common.Device = None,
+    device: common.TrainingDevice = None,
     overwrite: Overwrite = False,
     quiet: common.Quiet = False,
 ) -> None:
     """Draw a few look-alike classes, train on them and predict."""
-    settings = parse_settings(assignments, method=method, backbone=backbone, device=device)
-    if "data" in settings:
+    if "data" in (arguments := call_arguments(locals())):
         raise FieldmarkError("The demo draws its own pictures. Use `fieldmark train` for yours.")
-    run = fieldmark.demo(out, overwrite=overwrite, quiet=quiet, **settings)
+    run = fieldmark.demo(**arguments)
     print(f"Pictures: {out / 'pictures'} (drawn, not photos)\n{_summary(run)}")
 
 
@@ -97,7 +74,7 @@ def _is_first_process() -> bool:
     return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
 
 
-def _summary(run: "Run") -> str:
+def _summary(run: "fieldmark.Run") -> str:
     metrics = run.metrics
     lines = [
         f"{title}: {describe_scores(metrics[split], metrics['counts'][split])}"
@@ -110,3 +87,52 @@ def _summary(run: "Run") -> str:
         lines.append(f"Report: {report}")
     lines.append(f"Label photos with: fieldmark predict {shlex.quote(str(run.folder))} PHOTOS")
     return "\n".join(lines)
+
+
+def methods(
+    name: Annotated[
+        str | None, Argument(help="Show this method, or FILE.py:Class, in full.")
+    ] = None,
+    as_json: common.AsJson = False,
+) -> None:
+    """List every method, its options and what it needs."""
+    listed = fieldmark.methods() if name is None else fieldmark.methods(name)
+    if as_json:
+        print(json.dumps(listed))
+        return
+    for method in listed:
+        print(f"{method['name']}: {method['summary']}")
+        if method["needs"]:
+            print(f"    needs a backbone with: {', '.join(method['needs'])}")
+        if name is None and method["options"]:
+            print(f"    options: {', '.join(method['options'])}")
+    if name is None:
+        print("\n`fieldmark methods NAME` explains the options.")
+        return
+    from fieldmark.config.settings import SECTIONS
+    from fieldmark.options import describe
+
+    _print_options("Options, given as --set KEY=VALUE", listed[0]["options"])
+    settings = {name: about for kind in SECTIONS.values() for name, about in describe(kind).items()}
+    _print_options("Run settings, likewise; a recipe changes some defaults", settings)
+
+
+def _print_options(title: str, options: dict[str, dict[str, Any]]) -> None:
+    if options:
+        print(f"\n{title}:")
+    for name, about in options.items():
+        print(f"  {name} = {about['default']}  ({about['type']})\n      {about['help']}")
+
+
+def cache(
+    clear: Annotated[bool, Option("--clear", help="Delete the stored features.")] = False,
+    as_json: common.AsJson = False,
+) -> None:
+    """Show where stored features lie and how much room they take."""
+    store = fieldmark.cache(clear=clear)
+    if as_json:
+        print(json.dumps(store))
+        return
+    used, limit = (f"{store[key] / 2**20:,.0f} MB" for key in ("bytes", "max_bytes"))
+    print(f"Folder: {store['folder']} (FIELDMARK_CACHE moves it)")
+    print(f"Size: {used} in {store['entries']:,} entries; FIELDMARK_CACHE_MB limits it to {limit}")

@@ -14,13 +14,11 @@ from fieldmark.config.run_config import RunConfig
 from fieldmark.config.settings import DataConfig
 from fieldmark.data.dataset import Dataset, Sample, Splits
 from fieldmark.data.digests import FileDigest, digest_of_splits
-from fieldmark.data.duplicates import join_duplicates
 from fieldmark.data.layouts import read_dataset
 from fieldmark.data.splits import make_splits
 from fieldmark.errors import FieldmarkError, truncate_list
-from fieldmark.features.survey import survey
 from fieldmark.runs.files import check_outside, write_bytes
-from fieldmark.training.photos import read_splits
+from fieldmark.training.photos import read_photos, split_photos
 
 TEST_SHARE = 0.2
 
@@ -30,7 +28,8 @@ class StudyPhotos:
 
     def __init__(self, config: DataConfig, out: Path, needs_test: bool) -> None:
         whole = replace(config, shots=None, rate=None, score_test=needs_test)
-        self.survey, splits = read_splits(whole, 0, out)
+        self.survey, self._dataset = read_photos(whole, out)
+        self._digests, splits = self.survey.digests, split_photos(self._dataset, whole, 0)
         self.classes = set(splits.classes)
         self.samples = sorted((*splits.train, *splits.val, *splits.test), key=attrgetter("path"))
         self.notes: list[str] = []
@@ -41,14 +40,9 @@ class StudyPhotos:
             self.table_path = out / f"splits/split-{sha256(self.table).hexdigest()[:12]}.csv"
             # Paths decide a run's split, and the table's are absolute: read it as a run will.
             with TemporaryDirectory(prefix="fieldmark-") as folder:
-                write_bytes(Path(folder, "split.csv"), self.table)
-                dataset = read_dataset(Path(folder, "split.csv"))
-                seen = survey(dataset.root, [sample.path for sample in dataset.samples])
-        else:
-            dataset = read_dataset(config.data, config.image_column, config.label_column)
-            kept = tuple(each for each in dataset.samples if needs_test or each.split != "test")
-            dataset, seen = replace(dataset, samples=kept), self.survey
-        self._joined, self._digests = join_duplicates(dataset, seen), seen.digests
+                write_bytes(table := Path(folder, "split.csv"), self.table)
+                survey, self._dataset = read_photos(DataConfig(data=str(table)), out)
+            self._digests = survey.digests
         self._split = cache(self._make_splits)
         self.check_test = cache(self._check_test)
 
@@ -62,7 +56,7 @@ class StudyPhotos:
 
     def _make_splits(self, data: DataConfig, seed: int) -> tuple[Splits, str]:
         splits = make_splits(
-            self._joined,
+            self._dataset,
             seed=seed,
             shots=data.shots,
             rate=data.rate,

@@ -63,6 +63,7 @@ class FeatureStore:
         self._connection: sqlite3.Connection | None = None
         self._lock = threading.Lock()
         self._used: set[bytes] = set()  # read since the last write
+        self._problem: str | None = None
         self._can = {"read": self.max_bytes > 0, "write": self.max_bytes > 0}
 
     @property
@@ -101,6 +102,8 @@ class FeatureStore:
     def close(self) -> None:
         self.update({})
         self._disconnect()
+        if self._problem:  # here, since a reading thread does not know if its caller is quiet
+            _warn_once(self._problem)
 
     def clear(self) -> None:
         """Delete the store's own files, and nothing else in its folder."""
@@ -155,7 +158,7 @@ class FeatureStore:
                         self.clear()
                         return
                 self._can[action] = False
-                _warn_once(str(error))
+                self._problem = str(error)
 
 
 def make_key(*parts: object) -> bytes:

@@ -19,7 +19,7 @@ from fieldmark.runs.folder import REPORT, RunFolder
 from fieldmark.runs.run import Run
 from fieldmark.training.auto.runner import Budgeted
 from fieldmark.training.context import RunContext
-from fieldmark.training.photos import drop_unreadable, read_splits
+from fieldmark.training.photos import drop_unreadable, read_photos, split_photos
 from fieldmark.training.results import save_and_score
 from fieldmark.training.stage import FitResult
 from fieldmark.training.strategy import SingleStage, Strategy
@@ -60,7 +60,8 @@ class TrainingJob:
 
     def _train(self, runtime: Runtime, stack: ExitStack) -> None:
         config, started = self.config, time.perf_counter()
-        survey, splits = read_splits(config.data, config.general.seed, self.out)
+        survey, dataset = read_photos(config.data, self.out)
+        splits = split_photos(dataset, config.data, config.general.seed)
         if str(asked := config.explicit.get("size")).lower() not in (
             "none",
             str(config.model.size),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fieldmark.config.settings import DataConfig
-from fieldmark.data.dataset import Splits
+from fieldmark.data.dataset import Dataset, Splits
 from fieldmark.data.duplicates import Survey, join_duplicates
 from fieldmark.data.layouts import read_dataset
 from fieldmark.data.splits import class_names, make_splits
@@ -18,8 +18,8 @@ from fieldmark.runs.files import check_outside
 _IMBALANCE = 5  # the largest class's photos over the smallest's, from which classes are balanced
 
 
-def read_splits(config: DataConfig, seed: int, out: Path) -> tuple[Survey, Splits]:
-    """Read and split the data, and log what was recognised."""
+def read_photos(config: DataConfig, out: Path) -> tuple[Survey, Dataset]:
+    """Read and survey the data, with each picture's duplicates in one group."""
     data = Path(config.data)
     check_outside(out, data)
     dataset = read_dataset(data, image_column=config.image_column, label_column=config.label_column)
@@ -29,7 +29,11 @@ def read_splits(config: DataConfig, seed: int, out: Path) -> tuple[Survey, Split
     # Too many classes are refused before the photos are opened.
     class_names(dataset, (sample for sample in dataset.samples if sample.split == "train"))
     photos = survey(dataset.root, [sample.path for sample in dataset.samples])
-    dataset = join_duplicates(dataset, photos)
+    return photos, join_duplicates(dataset, photos)
+
+
+def split_photos(dataset: Dataset, config: DataConfig, seed: int) -> Splits:
+    """Split the data, and log what was recognised."""
     splits = make_splits(
         dataset, seed=seed, shots=config.shots, rate=config.rate, val_fraction=config.val_fraction
     )
@@ -44,7 +48,7 @@ def read_splits(config: DataConfig, seed: int, out: Path) -> tuple[Survey, Split
             "Note: the classes differ much in size, so each counts alike in training and in "
             "choosing. For the best plain top-1 instead, add --set balance=off."
         )
-    return photos, splits
+    return splits
 
 
 def is_balanced(config: DataConfig, splits: Splits) -> bool:

@@ -1,23 +1,18 @@
-"""`predict` and `evaluate`."""
+"""The commands that use a model: `predict`, `evaluate`, `add`, `export` and `serve`."""
 
 import json
 import sys
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 import fieldmark
-from fieldmark.cli.common import AsJson, Device, Quiet, SkipUnreadable, describe_scores
+from fieldmark.cli import common
+from fieldmark.cli.common import call_arguments, describe_scores
 from fieldmark.errors import FieldmarkError, truncate_list
 
-if TYPE_CHECKING:
-    from fieldmark.inference.predictions import Failure, Prediction
-
-ModelPath = Annotated[Path, Argument(help="A run folder or its model.safetensors.")]
-ImageColumn = Annotated[str | None, Option(help="A table's column of photos.")]
-LabelColumn = Annotated[str | None, Option(help="A table's column of labels.")]
 Coverage = Annotated[float, Option(help="How often the candidates should hold the true class.")]
 UnknownRate = Annotated[
     float, Option(help="How often a photo of a known class may be flagged as unknown; 0: never.")
@@ -25,14 +20,14 @@ UnknownRate = Annotated[
 
 
 def predict(
-    model: ModelPath,
+    model: common.ModelPath,
     paths: Annotated[list[Path], Argument(help="Photos, and folders of them.")],
     top: Annotated[int, Option(min=1, help="Classes listed for each photo in JSON.")] = 5,
     csv: Annotated[Path | None, Option(help="Also write this spreadsheet file.")] = None,
     coverage: Coverage = 0.9,
     unknown_rate: UnknownRate = 0.05,
-    device: Device = None,
-    as_json: AsJson = False,
+    device: common.Device = "auto",
+    as_json: common.AsJson = False,
 ) -> None:
     """Label photos. One that cannot be read is reported, and the rest are still labelled."""
     from fieldmark import progress
@@ -41,9 +36,7 @@ def predict(
     from fieldmark.progress import logger
 
     keep_freed_memory()  # it is process-wide, so `load` leaves it alone
-    loaded = fieldmark.load(
-        model, device=device or "auto", coverage=coverage, unknown_rate=unknown_rate
-    )
+    loaded = fieldmark.load(model, device=device, coverage=coverage, unknown_rate=unknown_rate)
     for note in loaded.notes:
         logger.warning(f"Note: {note}")
     if csv and csv.name.lower() == "labels.csv":
@@ -72,25 +65,18 @@ def predict(
 
 
 def evaluate(
-    model: ModelPath,
+    model: common.ModelPath,
     data: Annotated[Path, Argument(help="Labelled photos, in any layout that train reads.")],
-    image_column: ImageColumn = None,
-    label_column: LabelColumn = None,
-    skip_unreadable: SkipUnreadable = False,
-    device: Device = None,
-    quiet: Quiet = False,
-    as_json: AsJson = False,
+    image_column: common.ImageColumn = None,
+    label_column: common.LabelColumn = None,
+    skip_unreadable: common.SkipUnreadable = False,
+    device: common.Device = "auto",
+    quiet: common.Quiet = False,
+    as_json: common.AsJson = False,
 ) -> None:
     """Score a model on DATA's test split, or on all of it where it has no splits."""
-    loaded = fieldmark.load(model, device=device or "auto")
-    scores = fieldmark.evaluate(
-        loaded,
-        data,
-        image_column=image_column,
-        label_column=label_column,
-        skip_unreadable=skip_unreadable,
-        quiet=quiet,
-    )
+    arguments = call_arguments(locals(), device=None, model=fieldmark.load(model, device=device))
+    scores = fieldmark.evaluate(**arguments)
     print(json.dumps(scores) if as_json else describe_scores(scores, scores["count"]))
 
 
@@ -103,7 +89,7 @@ def _count(paths: list[Path]) -> int | None:
         return None  # labelling reports it
 
 
-def _show(result: "Prediction | Failure", as_json: bool) -> None:
+def _show(result: "fieldmark.Prediction | fieldmark.Failure", as_json: bool) -> None:
     if as_json:
         print(json.dumps(result.to_dict()))
     elif isinstance(result, fieldmark.Failure):
@@ -112,7 +98,7 @@ def _show(result: "Prediction | Failure", as_json: bool) -> None:
         print(_line(result))
 
 
-def _line(prediction: "Prediction") -> str:
+def _line(prediction: "fieldmark.Prediction") -> str:
     columns = [str(prediction.path), prediction.label, f"{prediction.confidence:.1%}"]
     if prediction.unknown:
         columns.append("unsure: may be none of the classes")
@@ -123,3 +109,42 @@ def _line(prediction: "Prediction") -> str:
     elif prediction.confidence < 0.5:
         columns.append("unsure: more likely wrong than right")
     return "\t".join(columns)
+
+
+def add(
+    model: common.ModelPath,
+    data: Annotated[Path, Argument(help="Photos of the new classes, as train reads them.")],
+    out: Annotated[Path, Option(help="A new .safetensors file, or a new folder for one.")],
+    image_column: common.ImageColumn = None,
+    label_column: common.LabelColumn = None,
+    skip_unreadable: common.SkipUnreadable = False,
+    device: common.Device = "auto",
+    quiet: common.Quiet = False,
+) -> None:
+    """Teach a copy of a model new classes from a few photos, without its training data."""
+    print(fieldmark.add(**call_arguments(locals())))
+
+
+def export(
+    model: common.ModelPath,
+    onnx: Annotated[Path | None, Option(help="Write the classifier as this ONNX file.")] = None,
+    timm: Annotated[Path | None, Option(help="Write the backbone as this timm folder.")] = None,
+    coverage: Coverage = 0.9,
+    unknown_rate: UnknownRate = 0.05,
+    quiet: common.Quiet = False,
+) -> None:
+    """Write a model for other runtimes, checked against PyTorch."""
+    print(*fieldmark.export(**call_arguments(locals())), sep="\n")
+
+
+def serve(
+    model: common.ModelPath,
+    host: Annotated[
+        str, Option(help="The address to listen on; 0.0.0.0 lets in other machines.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 takes any free port.")] = 7860,
+    max_upload_mb: Annotated[float, Option(help="The largest photo accepted.")] = 25,
+    device: common.Device = "auto",
+) -> None:
+    """Run a page to drop photos on, and POST /predict for programs, until Ctrl-C."""
+    fieldmark.serve(**call_arguments(locals()))

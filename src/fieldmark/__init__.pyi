@@ -1,0 +1,33 @@
+from .algorithms.base import Batch as Batch
+from .algorithms.base import Method as Method
+from .algorithms.base import Task as Task
+from .checking.api import check as check
+from .config.listing import methods as methods
+from .errors import FieldmarkError as FieldmarkError
+from .experiments.api import compare as compare
+from .experiments.api import tune as tune
+from .experiments.reproduction.api import reproduce as reproduce
+from .features.store import cache as cache
+from .inference.adding import add as add
+from .inference.exporting import export as export
+from .inference.model import Model as Model
+from .inference.model import load as load
+from .inference.model import predict as predict
+from .inference.predictions import Failure as Failure
+from .inference.predictions import Prediction as Prediction
+from .inference.scoring import evaluate as evaluate
+from .models.net import Net as Net
+from .options import option as option
+from .parts.class_queue import ClassQueue as ClassQueue
+from .parts.patch_matcher import PatchMatcher as PatchMatcher
+from .parts.prototypes import PrototypeBank as PrototypeBank
+from .parts.prototypes import protoreg_loss as protoreg_loss
+from .progress import Callback as Callback
+from .reporting.explanation import explain as explain
+from .reporting.full_report import report as report
+from .runs.run import Run as Run
+from .training.api import train as train
+from .training.demo import demo as demo
+from .web.server import serve as serve
+
+__version__: str
