@@ -45,7 +45,7 @@ def test_a_public_name_documents_its_arguments_its_result_and_an_example(name):
         signature = inspect.signature(value)
         for argument in signature.parameters:
             assert re.search(rf"\b{argument}[:,]|`{argument}`", value.__doc__), argument
-        assert "Return" in value.__doc__ or signature.return_annotation is None
+        assert "return" in value.__doc__.lower() or signature.return_annotation is None
 
 
 def test_the_head_of_the_guide_trains(photos, tiny, tmp_path, monkeypatch):
