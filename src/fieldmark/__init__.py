@@ -1,17 +1,26 @@
 """Accurate classifiers for look-alike classes from a few labelled photos.
 
-`__init__.pyi` lists the public API. Each name is imported on first use, since torch takes seconds.
+`__init__.pyi` lists the public API, for type checkers and for this module. Each name is imported on
+first use, since torch takes seconds.
 """
 
+import re
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-import lazy_loader
-
-_import_name, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_STUB = Path(__file__).with_suffix(".pyi").read_text(encoding="utf-8")
+_MODULES = {name: module for module, name in re.findall(r"from (\S+) import (\w+)", _STUB)}
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
-    return _import_name(name)
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -13,6 +13,7 @@ from fieldmark import FieldmarkError, Method, option
 from fieldmark.config import recipes, run_config
 from fieldmark.config.overrides import SETTINGS, merge_overrides
 from fieldmark.config.recipes import NAMED
+from fieldmark.models.cards import CARDS
 from fieldmark.runs.config_file import config_text
 
 
@@ -59,6 +60,7 @@ def test_another_method_leaves_the_configs_options_behind(tmp_path):
         ({"adapter": "lorra"}, "adapter must be 'all' or 'top-blocks'"),
         ({"probe_solver": "svm"}, "probe_solver must be 'exact' or 'epochs' or 'lda'"),
         ({"probe_solver": "lda"}, "needs a bias"),
+        ({"method": "probe", "probe_solver": "lda", "probe_l2": 1}, "probe_l2 is for"),
         ({"refine": "bank"}, "refine must be 'learn' or 'none'"),
     ],
 )
@@ -168,3 +170,9 @@ def test_a_setting_that_was_added_later_breaks_no_method_and_no_identity():
         ("adapter", "all"),
         ("blocks", "all"),
     }
+
+
+def test_a_misspelt_key_in_a_cards_recipe_is_refused(monkeypatch):
+    monkeypatch.setitem(CARDS["dinov2"].recipe, "learning_rate", 0.5)
+    with pytest.raises(FieldmarkError, match="'learning_rate', no run setting"):
+        resolve(size=322)

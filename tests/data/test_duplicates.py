@@ -178,7 +178,9 @@ def test_copies_never_empty_validation_or_divide_a_given_group(rows, shots):
     plain = Dataset("table", Path("data"), samples)
     joined = grouped(samples, [DuplicateSet(members, exact=True) for members in sets])
     before = make_splits(plain, seed=0, shots=shots)
-    after = make_splits(replace(plain, samples=joined, unjoined=samples), seed=0, shots=shots)
+    after = make_splits(
+        replace(plain, samples=joined, before_grouping=samples), seed=0, shots=shots
+    )
     assert after.val or not before.val
     assert {sample.label for sample in after.train} == {"a", "b"}
     own = {sample.path: sample.group for sample in samples}

@@ -12,7 +12,7 @@ from fieldmark.algorithms.registry import BUILT_IN
 from fieldmark.cli.main import app
 from fieldmark.config.run_config import resolve
 from fieldmark.data.digests import FileDigest
-from fieldmark.experiments.folder import StudyDirectory
+from fieldmark.experiments.folder import StudyFolder
 from fieldmark.experiments.grid import Cell
 from fieldmark.experiments.search import Pruner, Search, Trial, run_trial, search_space
 from tests.study_sets import untimed, write_close_set
@@ -80,7 +80,7 @@ def test_baselines_search_the_rates_too_and_given_values_stay():
 
 def test_the_order_in_which_trials_finish_changes_no_suggestion(tiny, tmp_path):
     def suggestions(seed):
-        store, rng = StudyDirectory(tmp_path / str(seed)), np.random.default_rng(seed)
+        store, rng = StudyFolder(tmp_path / str(seed)), np.random.default_rng(seed)
         search = search_of("bss", tiny, trials=30, parallel=4)
         running = []
         while not search.is_done:

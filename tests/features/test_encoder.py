@@ -8,6 +8,7 @@ from PIL import Image
 from timm.layers import PatchEmbed
 
 import fieldmark
+from fieldmark.data import cache
 from fieldmark.data.views import Preprocessing
 from fieldmark.features import encoder as module
 from fieldmark.features.encoder import Encoder
@@ -105,6 +106,33 @@ def test_whatever_changes_the_features_is_part_of_the_key(change, data, passes, 
     passes()
     encoder.encode(paths)
     assert passes() == (change != "head")
+
+
+def test_what_a_lenient_pillow_decoded_is_not_served_later(tmp_path, monkeypatch):
+    path = tmp_path / "cut.jpg"
+    Image.effect_noise((200, 200), 50).save(path)
+    path.write_bytes(path.read_bytes()[:3000])
+    with monkeypatch.context() as patch:
+        patch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+        encoder_of().encode([path])
+    with pytest.raises(fieldmark.FieldmarkError, match="cut short"):
+        encoder_of().encode([path])
+
+
+def test_auto_decodes_each_photo_once_and_only_if_it_needs_it(data, tiny, tmp_path, monkeypatch):
+    decoded, decode = [], cache.decode
+    monkeypatch.setattr(
+        cache, "decode", lambda path, side: decoded.append(path) or decode(path, side)
+    )
+    settings = tiny["vit"] | {"score_test": False, "use_validation": False}
+    fieldmark.train(data, tmp_path / "a", steps=["probe", "ce epochs=1"], **settings)
+    assert len(decoded) == len(set(decoded)) == 30
+    decoded.clear()
+    more = write_set(tmp_path / "more", train=7, test=0, strays=1)
+    for path in more.glob("train/*/*"):
+        Image.open(path).rotate(180).save(data / "train" / path.parent.name / f"new-{path.name}")
+    fieldmark.train(data, tmp_path / "b", budget="3s", **settings)  # no time for fine-tuning
+    assert {path.name[:3] for path in decoded} == {"new"}
 
 
 def test_images_in_memory_are_not_stored(data, cache_folder):

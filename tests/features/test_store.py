@@ -140,3 +140,21 @@ def test_by_default_it_lies_in_the_users_cache_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("FIELDMARK_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert fieldmark.cache()["folder"] == str(tmp_path / "fieldmark")
+
+
+def test_a_schema_that_is_no_longer_text_is_damage_too():
+    put([1])
+    path = FeatureStore().path
+    path.write_bytes(path.read_bytes().replace(b"CREATE INDEX", b"CREATE \xff\xfeDEX"))
+    assert served([1]) == []
+    put([1])
+    assert served([1]) == [1]
+
+
+def test_large_entries_do_not_evict_the_small_ones(monkeypatch):
+    monkeypatch.setenv("FIELDMARK_CACHE_MB", "4")
+    put(range(50))
+    for number in range(100, 200):
+        put([number], length=20_000)
+    assert served(range(50)) == list(range(50))
+    assert served([100, 199], length=20_000) == [199]

@@ -5,7 +5,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from torch.nn.functional import linear
 
 import fieldmark
-from fieldmark.heads.base import Fold, LabelledFeatures
+from fieldmark.heads.base import FoldFeatures, LabelledFeatures
 from fieldmark.heads.lda import LDA
 from fieldmark.heads.selection import BEST, HEADS, cross_validate, select_frozen_head
 from tests.photo_sets import weights_of
@@ -23,7 +23,7 @@ def blobs(counts, seed, dim=6, spread=1.0):
 def test_lda_is_scikit_learns_up_to_its_scale(shrinkage):
     features, labels = train = blobs([20] * 4, 0)
     ours = (
-        linear(features, *LDA(shrinkage=shrinkage).fit(Fold(train=train, classes=4)))
+        linear(features, *LDA(shrinkage=shrinkage).fit(FoldFeatures(train=train, classes=4)))
         .double()
         .numpy()
     )
@@ -36,7 +36,7 @@ def test_lda_is_scikit_learns_up_to_its_scale(shrinkage):
 def test_with_one_photo_a_class_lda_is_the_nearest_mean():
     features, _ = train = blobs([1] * 4, 0)
     queries = blobs([9] * 4, 1).features
-    logits = linear(queries, *LDA().fit(Fold(train=train, classes=4)))
+    logits = linear(queries, *LDA().fit(FoldFeatures(train=train, classes=4)))
     assert torch.equal(logits.argmax(1), torch.cdist(queries, features).argmin(1))
 
 
@@ -49,7 +49,7 @@ def test_the_pooled_patches_are_read_only_where_they_help(useful, width):
             torch.cat([features, noise][:: 1 if useful == "first" else -1], 1), labels
         )
 
-    fold = Fold(train=photos(0), val=photos(1), classes=3)
+    fold = FoldFeatures(train=photos(0), val=photos(1), classes=3)
     assert select_frozen_head(BEST, [fold], [6, 46]).width == width
 
 
@@ -58,7 +58,7 @@ def test_a_balanced_head_finds_more_of_a_rare_class(name):
     train, val = blobs([400, 10], 0, spread=2), blobs([200, 200], 1, spread=2)
     plain, balanced = (
         cross_validate(
-            HEADS[name](), [Fold(train=train, val=val, classes=2, balanced=each)]
+            HEADS[name](), [FoldFeatures(train=train, val=val, classes=2, balanced=each)]
         ).held_out
         for each in (False, True)
     )

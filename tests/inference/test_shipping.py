@@ -23,7 +23,7 @@ from fieldmark.data.layouts import read_dataset
 from fieldmark.evaluation.calibration import Calibration, calibrate
 from fieldmark.evaluation.ood import class_means, ood_score
 from fieldmark.features import encoder
-from fieldmark.heads.base import Fold, LabelledFeatures
+from fieldmark.heads.base import FoldFeatures, LabelledFeatures
 from fieldmark.heads.incremental import fit_new_rows
 from fieldmark.heads.lda import LDA
 from fieldmark.heads.logistic import fit_logistic
@@ -236,7 +236,7 @@ def test_new_rows_look_where_the_old_ones_learnt_to():
         return centres[labels] + noise, labels
 
     (old, old_labels), (new, new_labels) = draw(range(16), 40), draw(range(16, 20), 5)
-    fold = Fold(train=LabelledFeatures(old, old_labels), classes=16, balanced=True)
+    fold = FoldFeatures(train=LabelledFeatures(old, old_labels), classes=16, balanced=True)
     head = LDA(shrinkage=0.03).fit(fold)
     rows = fit_new_rows(*head, class_means(old, old_labels, 16), new, new_labels - 16)
     features, labels = draw(range(16, 20), 200)

@@ -20,7 +20,7 @@ from typer.testing import CliRunner
 
 import fieldmark
 from fieldmark.analysis import errors
-from fieldmark.analysis.paired import is_beyond_chance
+from fieldmark.analysis.paired import mcnemar_significant
 from fieldmark.cli.main import app
 from fieldmark.data.views import Preprocessing
 from fieldmark.evaluation.metrics import score
@@ -237,8 +237,10 @@ def test_findings_agree_with_scikit_learn(tmp_path):
     assert [each.confidence for each in mistakes] == pytest.approx(wrong.tolist())
     pairs = errors.find_confusions(mistakes)
     both_ways = np.triu(matrix + matrix.T, 1)
-    assert [len(p.forth + p.back) for p in pairs] == sorted(both_ways[both_ways > 0])[::-1]
-    assert all(len(p.forth) == matrix[int(p.first[1]), int(p.second[1])] for p in pairs)
+    assert [len(p.first_as_second + p.second_as_first) for p in pairs] == sorted(
+        both_ways[both_ways > 0]
+    )[::-1]
+    assert all(len(p.first_as_second) == matrix[int(p.first[1]), int(p.second[1])] for p in pairs)
 
 
 @given(st.integers(0, 500), st.integers(0, 500))
@@ -255,7 +257,7 @@ def test_a_lead_is_clear_where_the_sign_test_says_so(only_a, only_b):
     a = torch.tensor([True] * only_a + [False] * only_b + [True] * 50)
     b = torch.tensor([False] * only_a + [True] * only_b + [True] * 50)
     expected = only_a + only_b > 0 and stats.binomtest(only_a, only_a + only_b).pvalue < 0.05
-    assert is_beyond_chance(a, b) == expected
+    assert mcnemar_significant(a, b) == expected
 
 
 def test_advice_names_weak_scarce_and_unknown_classes(tmp_path):

@@ -14,7 +14,7 @@ from fieldmark.heads.base import LearntHead
 from fieldmark.heads.selection import cross_validate
 from fieldmark.inference.model_file import read_model
 from fieldmark.training import stage
-from fieldmark.training.auto import clock, runner, selection
+from fieldmark.training.auto import budget, runner, selection
 from tests.photo_sets import snapshot, weights_of, write_set
 
 STEPS = ["probe blocks=2 cached_views=1", "protoreg-lp blocks=2 cached_views=2 epochs=3"]
@@ -52,7 +52,7 @@ def test_it_is_the_default_and_its_config_repeats_it_without_a_clock(
     assert [step.split()[0] for step in options["steps"]] == ["probe", "protoreg-lp"]
     assert options["final_epochs"] == 1
 
-    monkeypatch.setattr(clock, "measure_speed", lambda *_: pytest.fail("timed the machine"))
+    monkeypatch.setattr(budget, "measure_speed", lambda *_: pytest.fail("timed the machine"))
     second = fieldmark.train(config=first.folder / "config.toml", out=tmp_path / "b")
     assert second.model_path.read_bytes() == first.model_path.read_bytes()
 
@@ -193,6 +193,15 @@ def test_a_flag_that_the_stored_steps_would_override_plans_anew(photos, tiny, tm
 def test_with_a_rate_the_validation_photos_are_not_learnt(photos, tiny, tmp_path):
     run = fieldmark.train(photos, tmp_path, rate=0.5, **tiny["cnn"])
     assert options_of(run)["use_validation"] is False
+    before = run.model_path.stat().st_mtime_ns
+    fieldmark.train(out=run, config=tmp_path / "config.toml")
+    # The first release stored this identity for the same run.
+    stored = json.loads((tmp_path / "run.json").read_text())
+    del stored["identity"]["fixed by the user"]
+    stored["identity"]["options.use_validation"] = True
+    (tmp_path / "run.json").write_text(json.dumps(stored))
+    fieldmark.train(photos, tmp_path, rate=0.5, **tiny["cnn"])
+    assert run.model_path.stat().st_mtime_ns == before
 
 
 @pytest.mark.parametrize("method", ["auto", "probe"])
@@ -223,6 +232,10 @@ def test_one_photo_a_class_gives_a_probe(photos, tiny, tmp_path):
         ({"blocks": "all"}, "Give blocks a number"),
         ({"steps": ["probe", "ce 3"]}, "METHOD KEY=VALUE"),
         ({"adapter": "all"}, "Give blocks a number"),
+        ({"adapter": "all", "blocks": 2}, "adapter=all"),
+        ({"adapter": "top-blocks", "steps": ["ce"]}, "needs their number"),
+        ({"accumulate": 64}, "A batch of 8 is too small"),
+        ({"steps": ["probe", "stochnorm"]}, "needs a backbone with batch norm"),
         ({"steps": ["probe", "ce agr=3"]}, "Unknown option"),
         ({"steps": ["auto"]}, "cannot be auto"),
     ],
@@ -238,8 +251,8 @@ def test_with_stored_features_the_first_model_waits_for_no_timing_or_encoding(
     hard, tiny, tmp_path, monkeypatch
 ):
     fieldmark.train(hard, tmp_path / "probe", method="probe", **tiny["vit"])
-    events, measure, compute = [], clock.measure_speed, Encoder._compute
-    monkeypatch.setattr(clock, "measure_speed", lambda *a: events.append("timed") or measure(*a))
+    events, measure, compute = [], budget.measure_speed, Encoder._compute
+    monkeypatch.setattr(budget, "measure_speed", lambda *a: events.append("timed") or measure(*a))
     monkeypatch.setattr(Encoder, "_compute", lambda *a: events.append("encoded") or compute(*a))
 
     class Saves(fieldmark.Callback):

@@ -115,7 +115,8 @@ class Method(nn.Module):
     # False promises that a batch goes to `net` and its copies untouched. The loop may then pass
     # cached outputs of the frozen blocks in place of pixels, with a `net` that lacks those blocks.
     needs_pixels: ClassVar[bool] = True
-    warm_start: ClassVar[bool] = False  # a later stage may continue it, skipping `prelude`
+    # True lets auto continue training from this method's result, with the validation photos added.
+    warm_start: ClassVar[bool] = False
 
     hits: Tensor
     logit_shift: Tensor | None

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
 from fieldmark.algorithms.base import Batch, Method, Task
-from fieldmark.heads.base import Fold, LabelledFeatures
+from fieldmark.heads.base import FoldFeatures, LabelledFeatures
 from fieldmark.heads.logistic import fit_logistic
 from fieldmark.heads.selection import BEST, HEADS, select_frozen_head
 from fieldmark.models.net import Net
@@ -36,8 +36,12 @@ class ProbeOptions:
         3, "epochs without a validation gain that end the probe; 0: never", at_least=0
     )
 
+    def __post_init__(self) -> None:
+        if self.uses_solved_head and self.probe_l2 is not None:
+            raise ValueError(f"probe_l2 is for probe_solver=exact, not {self.probe_solver}.")
+
     @property
-    def names_a_head(self) -> bool:
+    def uses_solved_head(self) -> bool:
         """Whether the solver is one of `fieldmark.heads`."""
         return self.probe_solver not in ("exact", "epochs")
 
@@ -75,7 +79,9 @@ class Probe(Method):
     def setup(self) -> None:
         if self.options.probe_solver == "epochs":
             return
-        weight, bias = self._solve_head() if self.options.names_a_head else self._solve_exactly()
+        weight, bias = (
+            self._solve_head() if self.options.uses_solved_head else self._solve_exactly()
+        )
         with torch.no_grad():
             self.net.head.weight.copy_(weight)
             if self.net.head.bias is not None:
@@ -88,8 +94,8 @@ class Probe(Method):
             for photos in (task.train, task.val)
         )
         held = val if len(task.val) else None
-        fold = Fold(train=train, val=held, classes=task.classes, balanced=task.balanced)
-        return select_frozen_head(self.options.probe_solver, [fold], [fold.width]).head.fit(fold)
+        fold = FoldFeatures(train=train, val=held, classes=task.classes, balanced=task.balanced)
+        return select_frozen_head(self.options.probe_solver, [fold], [fold.width]).solver.fit(fold)
 
     def _solve_exactly(self) -> tuple[Tensor, Tensor]:
         head, train, val = self.net.head, self.task.train, self.task.val

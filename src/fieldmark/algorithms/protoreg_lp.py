@@ -23,8 +23,9 @@ class ProtoRegLPOptions(LPFTOptions, PrototypeOptions):
     )
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.names_a_head:
+        LPFTOptions.__post_init__(self)
+        PrototypeOptions.__post_init__(self)
+        if self.uses_solved_head:
             raise ValueError(
                 f"probe_solver={self.probe_solver} needs a bias, which protoreg-lp's head lacks. "
                 "Use exact or epochs."

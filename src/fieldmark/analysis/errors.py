@@ -38,11 +38,11 @@ class ClassScore(NamedTuple):
 class Confusion(NamedTuple):
     first: str
     second: str
-    forth: list[Mistake]  # the first taken for the second, the most confident first
-    back: list[Mistake]  # never more than `forth`
+    first_as_second: list[Mistake]  # the most confident first
+    second_as_first: list[Mistake]  # never the longer list
 
 
-class Predictions:
+class RunPredictions:
     """A run's answer for each scored photo. The tensors are (N,)."""
 
     def __init__(self, outputs: RunOutputs, calibration: Calibration) -> None:
@@ -109,8 +109,8 @@ def find_confusions(mistakes: list[Mistake]) -> list[Confusion]:
     for mistake in mistakes:
         ways[mistake.truth, mistake.guess].append(mistake)
     pairs = []
-    for (first, second), forth in ways.items():
-        back = ways.get((second, first), [])
-        if (len(forth), second) > (len(back), first):
-            pairs.append(Confusion(first, second, forth, back))
-    return sorted(pairs, key=lambda pair: -len(pair.forth) - len(pair.back))
+    for (first, second), first_as_second in ways.items():
+        second_as_first = ways.get((second, first), [])
+        if (len(first_as_second), second) > (len(second_as_first), first):
+            pairs.append(Confusion(first, second, first_as_second, second_as_first))
+    return sorted(pairs, key=lambda pair: -len(pair.first_as_second) - len(pair.second_as_first))

@@ -48,7 +48,7 @@ def paired_outputs(
     return first.take([row for row, _ in pairs]), second.take([row for _, row in pairs])
 
 
-def is_beyond_chance(a_hits: Tensor, b_hits: Tensor) -> bool:
+def mcnemar_significant(a_hits: Tensor, b_hits: Tensor) -> bool:
     """McNemar's test at 5%, with the continuity correction."""
     only_a, only_b = int((a_hits & ~b_hits).sum()), int((b_hits & ~a_hits).sum())
     return max(abs(only_a - only_b) - 1, 0) > math.sqrt(_CHI_SQUARED_95 * (only_a + only_b))

@@ -21,7 +21,7 @@ def check(
     backbone: Annotated[
         str | None, Option(help="The model that checks the labels; dinov2-small by default.")
     ] = None,
-    architecture: common.Architecture = None,
+    architecture: common.ArchitectureName = None,
     size: Annotated[int | None, Option(help="That model's input side, in pixels.")] = None,
     image_column: common.ImageColumn = None,
     label_column: common.LabelColumn = None,

@@ -20,10 +20,10 @@ LabelColumn = Annotated[str | None, Option(help="A table's column of labels.")]
 
 # The flags of the commands that train.
 TrainingDevice = Annotated[str | None, Option(help="auto (the default), cpu, mps, cuda or cuda:N.")]
-Backbone = Annotated[
+BackboneName = Annotated[
     str | None, Option(help="A timm name, dinov2-small (the default), -base, -large, or a file.")
 ]
-Architecture = Annotated[
+ArchitectureName = Annotated[
     str | None,
     Option(help="The model that a weights file is for: resnet50, simclr-resnet50, byol-..."),
 ]
@@ -62,8 +62,9 @@ def call_arguments(parameters: Mapping[str, Any], **changed: Any) -> dict[str, A
         key = key.strip().lower().replace("-", "_")
         if not (key and equals):
             raise FieldmarkError(f"--set takes KEY=VALUE, such as lr=0.001, not '{assignment}'.")
-        if key in ("out", "config", "overwrite", "quiet"):
-            raise FieldmarkError(f"Give {key} as --{key}, not through --set.")
+        is_flag = key in parameters and key in ("baseline", "tests", "ray", "only")
+        if is_flag or key in ("out", "config", "overwrite", "quiet"):
+            raise FieldmarkError(f"Give {key} with its own flag, not through --set.")
         if key in ("on_epoch", "callback"):
             raise FieldmarkError(f"{key} takes a function, so it is for Python only.")
         if key in given:

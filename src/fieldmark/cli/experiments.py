@@ -35,8 +35,8 @@ def compare(
     tests: Annotated[
         list[Path] | None, Option("--test", metavar="DATA", help="Another test set; repeatable.")
     ] = None,
-    backbone: common.Backbone = None,
-    architecture: common.Architecture = None,
+    backbone: common.BackboneName = None,
+    architecture: common.ArchitectureName = None,
     size: common.Size = None,
     epochs: common.Epochs = None,
     batch_size: common.BatchSize = None,
@@ -75,8 +75,8 @@ def tune(
     method: Annotated[str, Option(help="See `fieldmark methods`; or FILE.py:Class.")],
     trials: Annotated[int, Option(help="In all. Raise it later to go on.")] = 20,
     parallel: Annotated[int, Option(help="Trials that may run at once on Ray.")] = 4,
-    backbone: common.Backbone = None,
-    architecture: common.Architecture = None,
+    backbone: common.BackboneName = None,
+    architecture: common.ArchitectureName = None,
     size: common.Size = None,
     epochs: common.Epochs = None,
     batch_size: common.BatchSize = None,

@@ -12,7 +12,7 @@ from fieldmark.cli import common
 from fieldmark.cli.common import call_arguments, describe_scores
 from fieldmark.errors import FieldmarkError
 
-Method = Annotated[
+MethodName = Annotated[
     str | None, Option(help="See `fieldmark methods`; or FILE.py:Class. Default: auto.")
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace another run in the folder.")]
@@ -23,12 +23,12 @@ def train(
     data: Annotated[
         Path | None, Argument(help="Class folders, a label table, or a benchmark's folder.")
     ] = None,
-    method: Method = None,
+    method: MethodName = None,
     budget: Annotated[
         str | None, Option(help="How long auto may train, such as 90s or 1h. Default: 10m.")
     ] = None,
-    backbone: common.Backbone = None,
-    architecture: common.Architecture = None,
+    backbone: common.BackboneName = None,
+    architecture: common.ArchitectureName = None,
     size: common.Size = None,
     epochs: common.Epochs = None,
     batch_size: common.BatchSize = None,
@@ -54,8 +54,8 @@ def train(
 
 def demo(
     out: Annotated[Path, Option(help="The folder for the pictures and the run.")],
-    method: Method = None,
-    backbone: common.Backbone = None,
+    method: MethodName = None,
+    backbone: common.BackboneName = None,
     assignments: common.Assignments = None,
     device: common.TrainingDevice = None,
     overwrite: Overwrite = False,

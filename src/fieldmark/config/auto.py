@@ -26,7 +26,9 @@ class AutoOptions:
     )
     use_validation: bool = option(True, "in the end, learn from the validation photos too")
     final_epochs: int | None = option(
-        None, "of tuning on with the validation photos; none: by the clock", at_least=0
+        None,
+        "epochs of the final fine-tuning, with the validation photos; none: as time allows",
+        at_least=0,
     )
 
     def __post_init__(self) -> None:

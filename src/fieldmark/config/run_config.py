@@ -108,7 +108,7 @@ class RunConfig:
             identity["digest of the weights"] = _digest_of(Path(identity.pop("backbone")))
         source = getattr(inspect.getmodule(self.method), "__file__", None)
         if self.method is None:
-            identity["pinned"] = sorted(self.explicit.keys() & {"backbone", *PLANNED})
+            identity["fixed by the user"] = sorted(self.explicit.keys() & {"backbone", *PLANNED})
         elif self.general.method not in BUILT_IN and source:
             identity["method"] = self.method.__qualname__
             identity["digest of the method's code"] = _digest_of(Path(source))
@@ -140,6 +140,8 @@ def resolve(overrides: Mapping[str, Any]) -> RunConfig:
 
     preset, preset_options = split_overrides(recipe.values(name) if recipe else {}, name, kind)
     settings, given_options = split_overrides(given, name, kind)
+    if method is None and _section(DataConfig, settings).rate:
+        preset_options["use_validation"] = False  # those photos would come on top of the rate
     options = parse_options(kind, preset_options | given_options)
     values = {**(method.overrides(options) if method else AUTO_DEFAULTS), **settings}
     if not (data := _section(DataConfig, values).data):
@@ -153,8 +155,12 @@ def resolve(overrides: Mapping[str, Any]) -> RunConfig:
         size=model.size,
         pretrained=method is None or method.pretrained,
     )
+    if unknown := backbone.recipe.keys() - SETTINGS.keys():
+        raise FieldmarkError(f"The recipe of {backbone.name} has '{min(unknown)}', no run setting.")
     of_adapter = ADAPTERS[model.adapter].defaults if model.adapter else {}
     values = {**(preset if recipe else backbone.recipe), **of_adapter, **values}
+    if method or "blocks" in settings:  # auto chooses the blocks itself
+        _section(ModelConfig, values).make_adapter()  # which refuses a contradiction
     inputs, transform = backbone.inputs, _section(TransformConfig, values)
     values |= {
         "method": name,
@@ -181,7 +187,7 @@ def _section(kind: type[Any], values: Mapping[str, Any]) -> Any:
 
 
 def _non_legacy(section: Any) -> dict[str, Any]:
-    """Without the later additions that are as they were in runs from before they existed."""
+    """The section's values, except for any that equals its field's `legacy` value."""
     values = asdict(section)
     for each in fields(section):
         if "legacy" in each.metadata and values[each.name] == each.metadata["legacy"]:

@@ -4,10 +4,14 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Hashable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fieldmark.data.digests import FileDigest
+from fieldmark.data.photos import decode
 
 DISK_TIMES_MEMORY = 16
 
@@ -75,3 +79,12 @@ class ArrayCache:
         self._entries[key] = _Spilled(self._disk_used, array.shape, array.dtype)
         self._disk_used += array.nbytes
         return True
+
+
+def decode_cached(cache: ArrayCache, path: Path, digest: str, short_side: int) -> NDArray[np.uint8]:
+    """The pixels of the photo whose file has this digest, decoded once while there is room."""
+    if (pixels := cache.get((digest, short_side))) is None:
+        file, pixels = FileDigest(path), np.asarray(decode(path, short_side))
+        if file.hex == digest and file.is_current():
+            cache.put((digest, short_side), pixels)
+    return pixels

@@ -28,8 +28,8 @@ class Dataset:
     notes: tuple[str, ...] = ()  # what the reader left out or interpreted, for the user's eyes
     empty: tuple[str, ...] = ()  # classes without photos: each one's folder, or else its name
     missing: tuple[str, ...] = ()  # photos that a list names but that are absent
-    partial: tuple[str, ...] = ()  # the note, if this is only part of a benchmark
-    unjoined: tuple[Sample, ...] = ()  # as they were before duplicates were put in one group
+    partial: tuple[str, ...] = ()  # a note, if some of a benchmark's photos are absent
+    before_grouping: tuple[Sample, ...] = ()  # the duplicates, with the groups that they had
 
 
 @dataclass(frozen=True)

@@ -78,8 +78,12 @@ def join_duplicates(dataset: Dataset, survey: Survey) -> Dataset:
             f"{pluralise(len(conflicts), 'picture')} with more than one label: "
             f"{_examples(conflicts)}. `fieldmark check` lists all."
         )
-    unjoined = tuple(old for old, new in zip(dataset.samples, samples, strict=True) if old != new)
-    return replace(dataset, samples=samples, notes=(*dataset.notes, *notes), unjoined=unjoined)
+    before_grouping = tuple(
+        old for old, new in zip(dataset.samples, samples, strict=True) if old != new
+    )
+    return replace(
+        dataset, samples=samples, notes=(*dataset.notes, *notes), before_grouping=before_grouping
+    )
 
 
 def find_duplicates(

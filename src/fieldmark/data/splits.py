@@ -40,7 +40,7 @@ def make_splits(
             notes.append(f"Fewer than {shots} photos in {_listed(short)}.")
         train, val = _keep_shots(train, val, shots, val_fraction, seed)
     if not has_own_val and val_fraction > 0:
-        train, val, divided = _hold_out_copies(train, dataset.unjoined, val_fraction, seed)
+        train, val, divided = _hold_out_copies(train, dataset.before_grouping, val_fraction, seed)
         notes += divided
         validated = _sizes(val)
         if unvalidated := [name for name in classes if name not in validated]:
@@ -123,7 +123,7 @@ def _draw(samples: list[Sample], quotas: dict[str, int], seed: int) -> list[Samp
 
 
 def _hold_out_copies(
-    samples: list[Sample], unjoined: Sequence[Sample], fraction: float, seed: int
+    samples: list[Sample], before_grouping: Sequence[Sample], fraction: float, seed: int
 ) -> tuple[list[Sample], list[Sample], list[str]]:
     """Copies stay together, unless that costs half of the classes all their validation photos.
 
@@ -131,9 +131,9 @@ def _hold_out_copies(
     """
     train, val = _hold_out(samples, fraction, seed)
     unvalidated = _sizes(samples).keys() - _sizes(val).keys()
-    if not unvalidated or not unjoined:
+    if not unvalidated or not before_grouping:
         return train, val, []
-    before = {sample.path: sample for sample in unjoined}
+    before = {sample.path: sample for sample in before_grouping}
     possible = _sizes(_hold_out([before.get(s.path, s) for s in samples], fraction, seed)[1])
     lost = unvalidated & possible.keys()
     if not lost or 2 * len(lost) < len(possible):

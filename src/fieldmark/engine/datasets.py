@@ -13,11 +13,10 @@ from PIL import Image
 from torch import Tensor
 
 from fieldmark import progress
-from fieldmark.data.cache import ArrayCache
+from fieldmark.data.cache import ArrayCache, decode_cached
 from fieldmark.data.cropping import FILTERS, PaddedBatch, pad_and_collate, resized_crop
-from fieldmark.data.photos import decode
 from fieldmark.data.threads import prefetch
-from fieldmark.data.views import Augmentation, Crop, Pixels, Preprocessing
+from fieldmark.data.views import Augmentation, Crop, Preprocessing
 from fieldmark.engine.runtime import Runtime
 from fieldmark.errors import FieldmarkError
 from fieldmark.features.encoder import AugmentedView, Encoder
@@ -40,6 +39,7 @@ class PixelDataset:
     """Normalised images. A view's crop is a function of the seed, the epoch and the photo."""
 
     paths: Sequence[Path]
+    digests: Sequence[str]  # of their files
     decoded: ArrayCache
     preprocessing: Preprocessing
     augmentation: Augmentation
@@ -82,7 +82,8 @@ class PixelDataset:
 
     def _collate(self, views: Sequence[View]) -> Tensor | PaddedBatch:
         """The host's part. Evaluation views are always Pillow's, as they are in prediction."""
-        photos = [self._pixels(self.paths[view.photo]) for view in views]
+        side, files = self.preprocessing.decode_side, (view.photo for view in views)
+        photos = [decode_cached(self.decoded, self.paths[n], self.digests[n], side) for n in files]
         crops = [self.crop(v, (p.shape[1], p.shape[0])) for v, p in zip(views, photos, strict=True)]
         inputs, is_cuda = self.preprocessing, self.runtime.device.type == "cuda"
         on_device = (
@@ -98,13 +99,6 @@ class PixelDataset:
             cropped = map(inputs.resized_crop, map(Image.fromarray, photos), crops)
             pixels = torch.from_numpy(np.stack(list(cropped)))
             return pixels.pin_memory() if is_cuda else pixels
-
-    def _pixels(self, path: Path) -> Pixels:
-        side = self.preprocessing.decode_side
-        if (pixels := self.decoded.get((path, side))) is None:
-            pixels = np.asarray(decode(path, side))
-            self.decoded.put((path, side), pixels)
-        return pixels
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,7 +41,7 @@ class LoopState:
     history: list[dict[str, Any]] = field(default_factory=list)
     epochs: int = 0
     kept_epoch: int = 0  # from 1; 0 for a method that takes no steps
-    kept_top1: float = -1.0  # balanced, if the task is
+    kept_top1: float = -1.0  # that epoch's validation score; balanced accuracy if the task asks
     kept_weights: dict[str, Tensor] | None = None  # None: the present ones
 
 

@@ -12,7 +12,7 @@ from fieldmark.evaluation.ood import class_means
 _MIN_PHOTOS = 4
 
 
-class Layout(NamedTuple):
+class TSNEResult(NamedTuple):
     rows: Tensor  # (n,), the photos that are shown
     labels: Tensor  # (n,)
     points: Tensor  # (n, 2)
@@ -22,7 +22,7 @@ class Layout(NamedTuple):
 
 def tsne(
     features: Array, labels: Array, classes: int = 20, most: int = 2000, seed: int = 0
-) -> Layout:
+) -> TSNEResult:
     """Return a t-SNE layout: photos' `rows`, `labels` and `points`; `classes` and `prototypes`.
 
     Args:
@@ -51,4 +51,4 @@ def tsne(
         )
     solver = TSNE(perplexity=min(30, (len(points) - 1) / 3), init="pca", random_state=seed)
     plane = torch.from_numpy(solver.fit_transform(points.numpy()))
-    return Layout(rows, labels[rows], plane[: len(rows)], shown, plane[len(rows) :])
+    return TSNEResult(rows, labels[rows], plane[: len(rows)], shown, plane[len(rows) :])

@@ -22,7 +22,7 @@ _PATTERNS = ("table.*", "plot.*", "results.*", "trials.*", "cells.*")
 _TABLE_SUFFIXES = (".md", ".tex", ".csv", ".json")
 
 
-class StudyDirectory:
+class StudyFolder:
     """Reads and writes the files under `--out`. It refuses a folder that holds other work."""
 
     def __init__(self, path: Path) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from fieldmark.config.run_config import RunConfig
 from fieldmark.data.digests import digest_of_splits
 from fieldmark.errors import FieldmarkError
-from fieldmark.experiments.folder import StudyDirectory, file_name, json_digest
+from fieldmark.experiments.folder import StudyFolder, file_name, json_digest
 from fieldmark.experiments.grid import Cell
 from fieldmark.experiments.photos import StudyPhotos
 from fieldmark.experiments.search import Search
@@ -23,7 +23,7 @@ _IGNORED = {"data", "report", "score_test", "tensorboard", "device", "devices", 
 _IGNORED |= {"compile", "accumulate", "cache_mb"}
 
 
-def adopt_search(folder: StudyDirectory, search: Search, photos: StudyPhotos) -> str:
+def adopt_search(folder: StudyFolder, search: Search, photos: StudyPhotos) -> str:
     """Return the name under which the search's trials now lie."""
     cell, trials = search.cell, folder.path / "trials"
     identity = [_identity(cell.config, photos), asdict(search.space), search.parallel]
@@ -34,7 +34,7 @@ def adopt_search(folder: StudyDirectory, search: Search, photos: StudyPhotos) ->
 
 
 def adopt_cell(
-    folder: StudyDirectory, cell: Cell, photos: StudyPhotos, name: str, chosen: Mapping[str, Any]
+    folder: StudyFolder, cell: Cell, photos: StudyPhotos, name: str, chosen: Mapping[str, Any]
 ) -> dict[str, Any] | None:
     """Return the cell's record, if it was finished. Its run then keeps the folder that it has."""
     config, runs = cell.config.updated(**chosen, score_test=True), folder.path / "runs"

@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any, Literal
 from fieldmark.algorithms.probe import Probe
 from fieldmark.config.run_config import RunConfig
 from fieldmark.errors import DivergenceError
-from fieldmark.experiments.folder import StudyDirectory, file_name, json_digest
+from fieldmark.experiments.folder import StudyFolder, file_name, json_digest
 from fieldmark.experiments.grid import Cell
 from fieldmark.progress import Callback
 from fieldmark.training.job import TrainingJob
-from fieldmark.training.stage import is_closed_form
+from fieldmark.training.stage import uses_solved_head
 
 if TYPE_CHECKING:
     import optuna
@@ -64,7 +64,7 @@ class SearchSpace:
 def search_space(config: RunConfig, nonzero: Sequence[str] = ()) -> SearchSpace:
     """The learning rates that take effect and the method's own space, less what the user fixed."""
     method = config.method
-    if method is None or is_closed_form(config):
+    if method is None or uses_solved_head(config):
         return SearchSpace((), {})
     fixed = {key.lower() for key in (*config.explicit, *method.overrides(config.options))}
     if config.model.blocks == 0 or not method.pretrained:
@@ -101,7 +101,7 @@ class Search:
         self.error: str | None = None  # of a trial that has to be run again
         self.trials: dict[int, Trial] = {}
 
-    def load(self, folder: StudyDirectory, name: str) -> None:
+    def load(self, folder: StudyFolder, name: str) -> None:
         for number in range(self.budget):
             if record := folder.read(f"trials/{name}/{number:03}.json"):
                 self.trials[number] = Trial(params=record.pop("point"), **record)
@@ -134,7 +134,7 @@ class Search:
         self.trials[number] = Trial(number=number, values=values, params=params)
         return self.trials[number]
 
-    def tell(self, trial: Trial, folder: StudyDirectory) -> None:
+    def tell(self, trial: Trial, folder: StudyFolder) -> None:
         record = asdict(trial)
         record["point"] = record.pop("params")
         folder.write(f"trials/{self.name}/{trial.number:03}.json", record)

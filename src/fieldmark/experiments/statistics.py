@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 from fieldmark.evaluation.metrics import ALPHA
 
 
-class Noise(NamedTuple):
+class VarianceComponent(NamedTuple):
     variance: float  # of the mean
-    freedom: float
+    dof: float
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class Estimate:
     """
 
     mean: float
-    noises: tuple[Noise, ...]
+    components: tuple[VarianceComponent, ...]
 
     def margin(self, alpha: float = ALPHA) -> float:
         from scipy.stats import t
 
-        return math.hypot(*(t.isf(alpha / 2, n.freedom) * n.variance**0.5 for n in self.noises))
+        return math.hypot(*(t.isf(alpha / 2, n.dof) * n.variance**0.5 for n in self.components))
 
     @property
     def p(self) -> float:
@@ -61,23 +61,28 @@ def over_seeds(scores: ArrayLike) -> Estimate:
     table = np.asarray(scores, dtype=np.float64)
     seeds, photos = table.shape
     by_seed, by_photo = table.mean(1), table.mean(0)
-    noises = [Noise(by_seed.var(ddof=1) / seeds, seeds - 1), Noise(0.0, 1)]
+    components = [
+        VarianceComponent(by_seed.var(ddof=1) / seeds, seeds - 1),
+        VarianceComponent(0.0, 1),
+    ]
     if photos > 1:
         residuals = table - by_seed[:, None] - by_photo + table.mean()
         interaction = np.square(residuals).sum() / ((seeds - 1) * (photos - 1))
         between_photos = max(0.0, by_photo.var(ddof=1) - interaction / seeds)
-        noises[1] = Noise(between_photos / photos, photos - 1)
-    return Estimate(float(table.mean()), tuple(noises))
+        components[1] = VarianceComponent(between_photos / photos, photos - 1)
+    return Estimate(float(table.mean()), tuple(components))
 
 
 def pooled(estimates: Sequence[Estimate]) -> Estimate:
     """The mean over independent data sets; each source's freedom is Satterthwaite's."""
-    noises = []
-    for parts in zip(*(estimate.noises for estimate in estimates), strict=True):
+    components = []
+    for parts in zip(*(estimate.components for estimate in estimates), strict=True):
         variance = sum(part.variance for part in parts)
-        spread = sum(part.variance**2 / part.freedom for part in parts)
-        noises.append(Noise(variance / len(parts) ** 2, variance**2 / spread if spread else 1))
-    return Estimate(math.fsum(e.mean for e in estimates) / len(estimates), tuple(noises))
+        spread = sum(part.variance**2 / part.dof for part in parts)
+        components.append(
+            VarianceComponent(variance / len(parts) ** 2, variance**2 / spread if spread else 1)
+        )
+    return Estimate(math.fsum(e.mean for e in estimates) / len(estimates), tuple(components))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

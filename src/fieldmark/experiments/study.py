@@ -8,7 +8,7 @@ from typing import Any
 from fieldmark.config.run_config import RunConfig
 from fieldmark.errors import FieldmarkError, require
 from fieldmark.experiments import migration
-from fieldmark.experiments.folder import FORMAT, StudyDirectory, file_name
+from fieldmark.experiments.folder import FORMAT, StudyFolder, file_name
 from fieldmark.experiments.grid import Cell
 from fieldmark.experiments.photos import StudyPhotos
 from fieldmark.experiments.results import CellResult
@@ -25,7 +25,7 @@ class Study:
     def __init__(
         self, cells: Sequence[Cell], out: Path, *, only_tune: bool = False, parallel: int = PARALLEL
     ) -> None:
-        self.folder, self.only_tune = StudyDirectory(out), only_tune
+        self.folder, self.only_tune = StudyFolder(out), only_tune
         self.photos: dict[Cell, StudyPhotos] = {}
         self.searches: dict[Cell, Search] = {}
         self.datasets: dict[object, StudyPhotos] = {}

@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from fieldmark import progress
-from fieldmark.data.cache import ArrayCache
+from fieldmark.data.cache import ArrayCache, decode_cached
 from fieldmark.data.digests import FileDigest
 from fieldmark.data.photos import UnreadablePhoto, decode
 from fieldmark.data.threads import prefetch
@@ -63,12 +63,13 @@ class Encoder:
     module: nn.Module  # in eval mode
     preprocessing: Preprocessing
     device: torch.device
-    key: object = None  # what else decides the output, such as the layer; None: store nothing
+    key: object  # what else decides the output, such as the layer
     bf16: bool = False
+    stores: bool = True  # False: always compute
     width: int | None = None  # return only this many leading features
     decoded: ArrayCache | None = None  # for photos that are encoded in several views
     # The frozen blocks' encoder and the blocks above them, if their output is to be stored too.
-    through: "tuple[Encoder, nn.Module] | None" = None
+    prefix_and_top: "tuple[Encoder, nn.Module] | None" = None
 
     def __post_init__(self) -> None:
         to_device(self.module, self.device)
@@ -111,7 +112,7 @@ class Encoder:
     ) -> Generator[tuple[Path | None, Tensor | FieldmarkError], None, None]:
         """Yield each source's path with its row or its error, in order and in constant memory."""
         size, waiting, new = inference_batch_size(self.device), [], 0
-        fingerprints = [self.through[0].fingerprint()] if self.through else []
+        fingerprints = [self.prefix_and_top[0].fingerprint()] if self.prefix_and_top else []
         fingerprints.append(self.fingerprint())
         with closing(FeatureStore()) as store:
             read = partial(self._read, store, fingerprints[-1])
@@ -124,17 +125,12 @@ class Encoder:
                         waiting, new = [], 0
             yield from self._complete(store, fingerprints, waiting)
 
-    def count_missing(self, digests: Iterable[str]) -> int:
-        """How many of the photos with these digests have no evaluation view in the store."""
+    def missing(self, digests: Iterable[str]) -> list[int]:
+        """The indices of the photos, given by digest, whose evaluation view is not stored."""
         fingerprint = self.fingerprint()
         with closing(FeatureStore()) as store:
-            return sum(make_key(fingerprint, digest, "") not in store for digest in digests)
-
-    def preload(self, paths: Sequence[Path]) -> None:
-        """Decode these photos into `decoded`."""
-        with progress.bar("Reading photos", len(paths)) as advance:
-            for _ in prefetch(lambda path: self._decode(path, FileDigest(path)), paths, depth=4):
-                advance(1)
+            keys = (make_key(fingerprint, digest, "") for digest in digests)
+            return [index for index, key in enumerate(keys) if key not in store]
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:
@@ -147,7 +143,7 @@ class Encoder:
         tensors = self.module.state_dict()
         # Hashing takes as long as a few photos, so it is repeated only after a change in place.
         versions = [(t.data_ptr(), t.is_inference() or t._version) for t in tensors.values()]
-        if self.key is not None and versions != self._weights[0]:
+        if versions != self._weights[0]:
             digest = hashlib.sha256(repr(self.module).encode())
             for tensor in tensors.values():
                 digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
@@ -163,8 +159,9 @@ class Encoder:
         view = source if isinstance(source, AugmentedView) else None
         photo: Any = view.path if view else source
         row, file = _Row(photo if isinstance(photo, Path) else None), None
-        if row.path and self.key is not None:
+        if row.path:
             file = FileDigest(row.path)
+        if file and self.stores:
             row.content = file.hex, view.key if view else ""
             if (stored := store.get(make_key(fingerprint, *row.content))) is not None:
                 return _Row(row.path, result=torch.from_numpy(stored))
@@ -180,12 +177,7 @@ class Encoder:
         side = self.preprocessing.decode_side
         if file is None or self.decoded is None:
             return decode(photo, side)
-        if (pixels := self.decoded.get((file.hex, side))) is not None:
-            return Image.fromarray(pixels)
-        image = decode(photo, side)
-        if file.is_current():
-            self.decoded.put((file.hex, side), np.asarray(image))
-        return image
+        return Image.fromarray(decode_cached(self.decoded, photo, file.hex, side))
 
     def _complete(
         self, store: FeatureStore, fingerprints: list[bytes], rows: list[_Row]
@@ -215,10 +207,10 @@ class Encoder:
         np.stack(views, out=pixels.numpy())
         images = self.preprocessing.normalise(pixels.to(self.device, non_blocking=is_cuda))
         with self._autocast():
-            if self.through is None:
+            if self.prefix_and_top is None:
                 outputs = [self.module(images)]
             else:
-                lower, top = self.through
+                lower, top = self.prefix_and_top
                 activations = lower.module(images)
                 outputs = [activations, top(activations)]
         # Copies, since a view of the class token would keep all the tokens alive.

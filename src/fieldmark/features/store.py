@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import PIL
 from numpy.typing import NDArray
+from PIL import ImageFile
 
 from fieldmark.data.files import cache_folder
 from fieldmark.errors import FieldmarkError
@@ -27,6 +28,10 @@ from fieldmark.progress import logger
 FORMAT = 1  # part of the file's name, so that releases with different formats can share a folder
 _FILE = f"features-{FORMAT}.sqlite"
 _LOCK_TIMEOUT = 5  # seconds
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+# A view's tokens take a hundred times the room of a photo's features and save no more work, so
+# entries above this size count as a month older, and are evicted first.
+_LARGE_BYTES, _MONTH = 2**15, 30 * 24 * 3600
 # Not write-ahead logging, which fails on network file systems. Without syncing, a killed process
 # is still rolled back, and the checksums catch what a power cut damages.
 _PRAGMAS = """
@@ -62,7 +67,7 @@ class FeatureStore:
         self.max_bytes = parse_options(_Environment, given).FIELDMARK_CACHE_MB * 2**20
         self._connection: sqlite3.Connection | None = None
         self._lock = threading.Lock()
-        self._used: set[bytes] = set()  # read since the last write
+        self._used: dict[bytes, float] = {}  # the entries read since the last write, and when
         self._problem: str | None = None
         self._can = {"read": self.max_bytes > 0, "write": self.max_bytes > 0}
 
@@ -82,7 +87,8 @@ class FeatureStore:
         if row is None or row[0] != _checksum(key, row[1] or b""):
             return None
         with self._lock:
-            self._used.add(key)
+            if self._can["write"]:
+                self._used[key] = _time_of_use(row[1])
         return np.load(io.BytesIO(row[1]), allow_pickle=False)
 
     def update(self, arrays: Mapping[bytes, NDArray[Any]]) -> None:
@@ -91,8 +97,9 @@ class FeatureStore:
             return
         contents = {key: _serialise(array) for key, array in arrays.items()}
         with self._guard("write"), self._connect() as database:
-            used, self._used, now = [*self._used, *arrays], set(), time.time()
-            database.executemany("REPLACE INTO uses VALUES (?, ?)", ((key, now) for key in used))
+            used = self._used | {key: _time_of_use(content) for key, content in contents.items()}
+            self._used = {}
+            database.executemany("REPLACE INTO uses VALUES (?, ?)", used.items())
             database.executemany(
                 "REPLACE INTO arrays VALUES (?, ?, ?)",
                 ((key, _checksum(key, content), content) for key, content in contents.items()),
@@ -151,9 +158,9 @@ class FeatureStore:
         with self._lock:
             try:
                 yield
-            except (sqlite3.Error, OSError, ImportError) as error:
+            except (sqlite3.Error, UnicodeDecodeError, OSError, ImportError) as error:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # the primary result code
-                if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
+                if code in _DAMAGED or isinstance(error, UnicodeDecodeError):  # of its schema
                     with suppress(OSError):
                         self.clear()
                         return
@@ -163,7 +170,9 @@ class FeatureStore:
 
 def make_key(*parts: object) -> bytes:
     """A key for what these values decide. It also changes with the code that computes entries."""
-    return hashlib.sha256(_code_digest() + ascii(parts).encode()).digest()
+    # A program may have told Pillow to decode what fieldmark would refuse.
+    text = ascii((parts, ImageFile.LOAD_TRUNCATED_IMAGES))
+    return hashlib.sha256(_code_digest() + text.encode()).digest()
 
 
 def cache(*, clear: bool = False) -> dict[str, Any]:
@@ -201,14 +210,21 @@ def _serialise(array: NDArray[Any]) -> bytes:
     return content.getvalue()
 
 
+def _time_of_use(content: bytes) -> float:
+    return time.time() - (_MONTH if len(content) > _LARGE_BYTES else 0)
+
+
 def _checksum(key: bytes, content: bytes) -> int:
     return zlib.crc32(content, zlib.crc32(key))  # with the key, so that a misplaced row fails too
 
 
 @memoise
 def _code_digest() -> bytes:
-    package, digest = Path(__file__).parents[1], hashlib.sha256(PIL.__version__.encode())
-    for folder in ("data", "features", "models", "parts"):
+    package, digest = (
+        Path(__file__).parents[1],
+        hashlib.sha256(f"{PIL.__version__} {np.__version__}".encode()),
+    )
+    for folder in ("data", "engine", "features", "models", "parts"):
         for file in sorted((package / folder).glob("*.py")):
             digest.update(file.read_bytes())
     return digest.digest()

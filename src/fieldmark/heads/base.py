@@ -17,7 +17,7 @@ class LabelledFeatures(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Fold:
+class FoldFeatures:
     """Features to fit a head to, in which every class occurs, and others to score it on."""
 
     train: LabelledFeatures
@@ -53,16 +53,16 @@ class Fold:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Head:
+class HeadSolver:
     """A way to solve for a linear head. A subclass's fields are its hyper-parameters."""
 
     space: ClassVar[Mapping[str, Sequence[Any]]] = {}  # the values to try, by field
 
-    def fit(self, fold: Fold) -> tuple[Tensor, Tensor]:
+    def fit(self, fold: FoldFeatures) -> tuple[Tensor, Tensor]:
         """Return the float32 weight (C, D) and bias (C,) for `fold.train`."""
         raise NotImplementedError
 
-    def to_linear(self, fold: Fold, scale: float = 1) -> nn.Linear:
+    def to_linear(self, fold: FoldFeatures, scale: float = 1) -> nn.Linear:
         """The fitted head as a layer, with its logits multiplied by `scale`."""
         layer = nn.Linear(fold.width, fold.classes, device="meta")
         layer.weight, layer.bias = (nn.Parameter(scale * part) for part in self.fit(fold))
@@ -70,10 +70,10 @@ class Head:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LearntHead(Head):
+class LearntHead(HeadSolver):
     """The head that fine-tuning left, so that it can compete with the solved ones."""
 
-    def fit(self, fold: Fold) -> tuple[Tensor, Tensor]:
+    def fit(self, fold: FoldFeatures) -> tuple[Tensor, Tensor]:
         assert fold.learnt is not None
         state = {name: value.cpu() for name, value in fold.learnt.state_dict().items()}
         return state["weight"], state.get("bias", torch.zeros(fold.classes))

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, linear, pad
 from fieldmark.evaluation.ood import class_means
 
 _L2 = 1e-3
-_ALONG_OLD_ROWS = 3  # how much more freely a new row moves in those directions
+_ALONG_OLD_ROWS = 3  # how much less a new row is penalised for moving along the old rows
 _MAX_PSEUDO = 64  # the most for one class
 _MAX_PSEUDO_TOTAL = 16_384  # the most for the old or the new classes, which bounds the memory
 

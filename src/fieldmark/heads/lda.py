@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from fieldmark.heads.base import Fold, Head
+from fieldmark.heads.base import FoldFeatures, HeadSolver
 from fieldmark.parts.balance import log_prior
 
 # The mean gap between a class mean's own logit and its nearest rival's. The covariance of a few
@@ -15,13 +15,13 @@ _LOGIT_GAP = 7.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class LDA(Head):
+class LDA(HeadSolver):
     """Linear discriminant analysis with a shrunk covariance, in closed form."""
 
     space: ClassVar = {"shrinkage": (0.03, 0.1, 0.3, 0.6, 0.85)}
     shrinkage: float = 0.3
 
-    def fit(self, fold: Fold) -> tuple[Tensor, Tensor]:
+    def fit(self, fold: FoldFeatures) -> tuple[Tensor, Tensor]:
         whitening, centre = fold.covariance.whitening(self.shrinkage), fold.covariance.means.mean(0)
         means = (fold.covariance.means - centre) @ whitening  # (C, D)
         bias = -means.square().sum(1) / 2

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from fieldmark.heads.base import Fold, Head
+from fieldmark.heads.base import FoldFeatures, HeadSolver
 from fieldmark.parts.balance import log_prior
 from fieldmark.parts.precision import full_precision
 
@@ -54,13 +54,13 @@ def fit_logistic(
 
 
 @dataclass(frozen=True, kw_only=True)
-class WhitenedLogistic(Head):
+class WhitenedLogistic(HeadSolver):
     """Logistic regression on features that are whitened by the within-class covariance."""
 
     space: ClassVar = {"shrinkage": (0.1, 0.3, 0.6, 0.9)}
     shrinkage: float = 0.3
 
-    def fit(self, fold: Fold) -> tuple[Tensor, Tensor]:
+    def fit(self, fold: FoldFeatures) -> tuple[Tensor, Tensor]:
         features, labels = fold.train
         whitening = fold.covariance.whitening(self.shrinkage).float()
         centre = features.mean(0)  # or the penalty would scale with the mean, and not the spread

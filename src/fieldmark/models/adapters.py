@@ -19,6 +19,9 @@ class Adapter:
     blocks: int | Literal["all"]
     defaults: ClassVar[Mapping[str, Any]] = {}  # run settings in place of the recipe's
 
+    def __post_init__(self) -> None:
+        """Refuse a `blocks` that the adapter cannot work with."""
+
     def apply(self, backbone: Backbone) -> None:
         """Freeze or add weights, in place, before the method is built."""
 
@@ -31,7 +34,7 @@ class AllLayers(Adapter):
 
     defaults: ClassVar = {"blocks": "all"}
 
-    def apply(self, backbone: Backbone) -> None:
+    def __post_init__(self) -> None:
         if self.blocks != "all":
             raise FieldmarkError(f"adapter=all trains every layer, but blocks is {self.blocks}.")
 
@@ -39,10 +42,12 @@ class AllLayers(Adapter):
 class TopBlocks(Adapter):
     """Train the top blocks and the layers after them."""
 
-    def apply(self, backbone: Backbone) -> None:
+    def __post_init__(self) -> None:
         if self.blocks == "all":
             raise FieldmarkError("adapter=top-blocks needs their number, such as --set blocks=2.")
-        backbone.freeze(self.blocks)
+
+    def apply(self, backbone: Backbone) -> None:
+        backbone.freeze(int(self.blocks))
 
 
 ADAPTERS: dict[str, type[Adapter]] = {"all": AllLayers, "top-blocks": TopBlocks}

@@ -23,11 +23,11 @@ class PositionAttention(nn.Module):
         self.value = nn.Linear(dim, dim)
         self.gamma = nn.Parameter(torch.zeros(1))
 
-    def forward(self, cells: Tensor) -> Tensor:
-        tokens = cells.mT  # (B, hw, d)
+    def forward(self, positions: Tensor) -> Tensor:
+        tokens = positions.mT  # (B, hw, d)
         weights = _attention_received(self.query(tokens), self.key(tokens))  # (B, hw)
         # The value layer is affine and the weights sum to 1, so it runs once, after the average.
-        return cells.mean(2) + self.gamma * self.value((cells * weights[:, None]).sum(2))
+        return positions.mean(2) + self.gamma * self.value((positions * weights[:, None]).sum(2))
 
 
 class ChannelAttention(nn.Module):
@@ -37,12 +37,15 @@ class ChannelAttention(nn.Module):
         super().__init__()
         self.gamma = nn.Parameter(torch.zeros(1))
 
-    def forward(self, cells: Tensor) -> Tensor:
-        return cells.mean(2) + self.gamma * _channel_attention_mean(cells)
+    def forward(self, positions: Tensor) -> Tensor:
+        return positions.mean(2) + self.gamma * _channel_attention_mean(positions)
 
 
 class FrontDoor(nn.Module):
-    """Map (B, dim, h, w) to the mean (B, out) of a Gaussian code. `config` rebuilds the module."""
+    """Map (B, dim, h, w) to the mean (B, out) of a Gaussian code. `config` rebuilds the module.
+
+    The paper derives it from the front-door adjustment of causal inference, hence the name.
+    """
 
     def __init__(
         self,
@@ -70,7 +73,7 @@ class FrontDoor(nn.Module):
         self.channel = ChannelAttention() if channel else None
         self.hidden = nn.Linear(2 * dim, hidden) if merge == "concat" else None
         self.mean = nn.Linear(dim if self.hidden is None else hidden, out)
-        self.spread = nn.Linear(self.mean.in_features, out)
+        self.spread = nn.Linear(self.mean.in_features, out)  # the std, before its softplus
         self._start_as_projection()
 
     def forward(self, features: Tensor) -> Tensor:
@@ -82,9 +85,9 @@ class FrontDoor(nn.Module):
         return self.mean(merged), _deviation(self.spread(merged))
 
     def _merged(self, features: Tensor) -> Tensor:
-        cells = features.flatten(2)
-        by_position = cells.mean(2) if self.position is None else self.position(cells)
-        by_channel = cells.mean(2) if self.channel is None else self.channel(cells)
+        positions = features.flatten(2)
+        by_position = positions.mean(2) if self.position is None else self.position(positions)
+        by_channel = positions.mean(2) if self.channel is None else self.channel(positions)
         if self.hidden is None:
             return (by_position + by_channel) / (2 * _DAMPING)
         return self.hidden(torch.cat([by_position, by_channel], 1) / _DAMPING).relu() / _DAMPING
@@ -122,10 +125,10 @@ def _attention_received(queries: Tensor, keys: Tensor) -> Tensor:
 
 
 @full_precision
-def _channel_attention_mean(cells: Tensor) -> Tensor:
+def _channel_attention_mean(positions: Tensor) -> Tensor:
     # The fused kernels never store the d x d matrix; on a GPU they want a multiple of 8 columns.
-    count = cells.shape[2]
-    rows = pad(cells, (0, -count % 8)).contiguous()[:, None]
+    count = positions.shape[2]
+    rows = pad(positions, (0, -count % 8)).contiguous()[:, None]
     return scaled_dot_product_attention(-rows, rows, rows, scale=1.0)[:, 0].sum(2) / count
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fieldmark.analysis.paired import is_beyond_chance, paired_outputs
+from fieldmark.analysis.paired import mcnemar_significant, paired_outputs
 from fieldmark.errors import FieldmarkError
 from fieldmark.evaluation.ranking import hits, negative_transfer, per_class_win_ratio, win_ratio
 from fieldmark.reporting import plots, training_curves
@@ -67,7 +67,7 @@ def _lead(best: ScoredRun, *others: ScoredRun) -> dict[str, Any] | None:
         return None
     a, b = pairs[0]
     points = 100 * int(a.sum() - b.sum()) / len(a)
-    return {"photos": len(a), "points": points, "is_clear": is_beyond_chance(a, b)}
+    return {"photos": len(a), "points": points, "is_clear": mcnemar_significant(a, b)}
 
 
 def _win_ratio_section(first: ScoredRun, *others: ScoredRun) -> Section:

@@ -11,7 +11,7 @@ from matplotlib.layout_engine import TightLayoutEngine
 from torch import Tensor
 
 from fieldmark.evaluation.metrics import Reliability
-from fieldmark.evaluation.tsne import Layout
+from fieldmark.evaluation.tsne import TSNEResult
 from fieldmark.reporting.plot_style import COLOURS, GREY, drawing, label
 
 Line = Sequence[tuple[float, float]]  # a y of NaN breaks it
@@ -99,7 +99,7 @@ def class_key(names: Sequence[str]) -> tuple[tuple[str, str, str], ...]:
     )
 
 
-def embedding(title: str, layout: Layout, key: Sequence[str] = ()) -> Figure:
+def embedding(title: str, layout: TSNEResult, key: Sequence[str] = ()) -> Figure:
     """At most 20 classes. Prototypes carry their class's number; `key` names the numbers."""
     with drawing(7.1 if key else 3.9, 3.9) as figure:
         axes = figure.subplots()

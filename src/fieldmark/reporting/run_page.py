@@ -57,7 +57,7 @@ def describe_run(run: ScoredRun) -> dict[str, Any]:
         for name in (pair.first, pair.second)
         if (photos := run.training_photos.get(name))
     }
-    shown = [*mistakes[:MAX_MISTAKES], *(pair.forth[0] for pair in pairs)]
+    shown = [*mistakes[:MAX_MISTAKES], *(pair.first_as_second[0] for pair in pairs)]
     diagram = plots.reliability_diagram(run.predictions.reliability)
     return values | {
         "pairs": pairs,

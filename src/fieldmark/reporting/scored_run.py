@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fieldmark.analysis.errors import Predictions
+from fieldmark.analysis.errors import RunPredictions
 from fieldmark.evaluation.calibration import Calibration
 from fieldmark.inference.model_file import read_header
 from fieldmark.runs.outputs import ScoredSplit
@@ -31,8 +31,8 @@ class ScoredRun:
         self.dropped_stages = [name for name in tuned if name not in self.kept_stages]
 
     @cached_property
-    def predictions(self) -> Predictions:
-        return Predictions(self.run.outputs(self.split), self.calibration or Calibration())
+    def predictions(self) -> RunPredictions:
+        return RunPredictions(self.run.outputs(self.split), self.calibration or Calibration())
 
     @cached_property
     def training_photos(self) -> dict[str, list[Path]]:

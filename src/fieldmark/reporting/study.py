@@ -17,7 +17,7 @@ from fieldmark.runs.folder import REPORT
 RESULTS = "results.json"
 
 
-class StudyFolder(Protocol):
+class StudyWriter(Protocol):
     """Where a study's files go."""
 
     path: Path
@@ -26,7 +26,7 @@ class StudyFolder(Protocol):
     def write_text(self, name: str, text: str) -> None: ...
 
 
-def write_comparison(store: StudyFolder, comparison: Mapping[str, Any]) -> None:
+def write_comparison(store: StudyWriter, comparison: Mapping[str, Any]) -> None:
     rows, table = comparison["rows"], comparison_table(comparison)
     store.write(RESULTS, comparison)
     store.write_text("table.md", table.markdown())
@@ -144,7 +144,7 @@ def notes_on(
     return notes
 
 
-def write_tuning(store: StudyFolder, tuning: Mapping[str, Any]) -> None:
+def write_tuning(store: StudyWriter, tuning: Mapping[str, Any]) -> None:
     store.write(RESULTS, tuning)
     trials = [{k: v for k, v in trial.items() if k != "curve"} for trial in tuning["trials"]]
     store.write_text("trials.csv", _flat_table(trials).csv())

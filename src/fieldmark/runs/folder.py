@@ -8,6 +8,7 @@ from typing import Any
 
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.runs.checkpoints import CheckpointFiles
+from fieldmark.runs.config_file import read_config
 from fieldmark.runs.files import check_format, locked, write_bytes, write_json
 
 FORMAT = 1  # of the folder as a whole
@@ -26,7 +27,7 @@ _RESULTS = (METRICS, MODEL, OUTPUTS, HISTORY, REPORT)
 # Keys that the earliest runs' identities lack, with the values that they then had.
 _ABSENT = {"balance": "auto", "score_test": True}
 # They tell a study's cells apart, but a run may be resumed with others.
-_MAY_CHANGE = ("precision", "geometry", "pinned")
+_MAY_CHANGE = ("precision", "geometry", "fixed by the user")
 
 
 class RunFolder:
@@ -42,7 +43,7 @@ class RunFolder:
         """Whether this very run is there, finished. Refuses a folder that holds other work."""
         if self.path.exists() and not self.path.is_dir():
             raise FieldmarkError(f"{self.path} is a file. Give --out a folder.")
-        if not (self.path / IDENTITY).exists():
+        if not self.has(IDENTITY):
             ours = [self.path / name for name in (CONFIG, SPLIT, PLAN, *_RESULTS)]
             found = [path.name for path in (*ours, *self.checkpoints.paths()) if path.exists()]
             if found:
@@ -53,11 +54,11 @@ class RunFolder:
             return False
         if self.overwrite:
             return False
-        is_finished = (self.path / METRICS).exists() and self.has_model()
+        is_finished = self.has(METRICS) and self.has(MODEL)
         differences = self._differences()
         has_results = any((self.path / name).exists() for name in _RESULTS)
         if differences and (has_results or self.checkpoints.paths()):
-            state = "a finished" if (self.path / METRICS).exists() else "an unfinished"
+            state = "a finished" if self.has(METRICS) else "an unfinished"
             raise FieldmarkError(
                 f"{self.path} holds {state} run that "
                 f"differs from this one: {truncate_list(differences, separator='; ')}. Give --out "
@@ -70,7 +71,7 @@ class RunFolder:
         """Lock the folder and make it this run's. What it left unfinished stays."""
         with locked(self.path / ".lock", "training"):
             self.is_done()  # another run may have come and gone since the first look
-            if self._differences() or (self.path / METRICS).exists():
+            if self._differences() or self.has(METRICS):
                 self.checkpoints.remove()
                 for name in (*_RESULTS, PLAN):
                     (self.path / name).unlink(missing_ok=True)
@@ -79,8 +80,8 @@ class RunFolder:
             self.write_config(config)
             yield
 
-    def has_model(self) -> bool:
-        return (self.path / MODEL).exists()
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists()
 
     def read(self, name: str) -> dict[str, Any]:
         return read_record(self.path / name)
@@ -99,10 +100,14 @@ class RunFolder:
         try:
             old, new = read_record(self.path / IDENTITY).get("identity", {}), self.identity
         except FieldmarkError:
-            if not self.overwrite and (self.path / IDENTITY).exists():
+            if not self.overwrite and self.has(IDENTITY):
                 raise
             return ["no identity"]
-        if (self.path / PLAN).exists():  # the run's own config.toml names the planned steps
+        # The first release turned this option off for a rate only after storing the identity.
+        if old.get("method") == "auto" and old.get("rate") and "fixed by the user" not in old:
+            options = read_config(self.path / CONFIG)["options"] if self.has(CONFIG) else {}
+            old["options.use_validation"] = options.get("use_validation", False)
+        if self.has(PLAN):  # the run's own config.toml names the planned steps
             decided = {f"options.{key}": value for key, value in self.read(PLAN).items()}
             old |= {key: new[key] for key in decided if key in new and new[key] == decided[key]}
         return [

@@ -37,11 +37,27 @@ class RunContext:
     def paths(self, samples: Sequence[Sample]) -> list[Path]:
         return [self.survey.root / sample.path for sample in samples]
 
+    def digests(self, samples: Sequence[Sample]) -> list[str]:
+        return [self.survey.digests[sample.path] for sample in samples]
+
+    def micro_batches(self, config: RunConfig) -> int:
+        """How many parts a batch is cut into. A batch that is too small for them is refused."""
+        size, ranks, passes = config.optim.batch_size, self.runtime.ranks, config.runtime.accumulate
+        if size < 2 * ranks * passes:
+            raise FieldmarkError(
+                f"A batch of {size} is too small for {ranks} device(s) with {passes} pass(es) "
+                f"each, since a pass needs two photos. Raise --batch-size to {2 * ranks * passes}, "
+                "or lower --devices or --accumulate."
+            )
+        return ranks * passes
+
     def encoder(self, config: RunConfig, backbone: Backbone) -> Encoder:
         """For the features of the whole backbone, frozen."""
         return Encoder.for_backbone(backbone, **self._encoding(config))
 
-    def split(self, config: RunConfig, backbone: Backbone) -> tuple[Encoder, Backbone] | None:
+    def split_backbone(
+        self, config: RunConfig, backbone: Backbone
+    ) -> tuple[Encoder, Backbone] | None:
         """An encoder for the frozen blocks, and the blocks above; None if nothing is cached."""
         blocks = config.model.blocks
         if blocks == "all" or not config.caches_features or not (parts := backbone.split(blocks)):
@@ -50,7 +66,10 @@ class RunContext:
         if blocks == 0:
             return self.encoder(config, backbone), top
         key = replace(backbone.spec, patches=False), "below the top blocks", blocks
-        return Encoder(frozen, key=key, **self._encoding(config)), top
+        stores = (
+            self.runtime.device.type != "cuda"
+        )  # it computes a view sooner than a disk takes it
+        return Encoder(frozen, key=key, stores=stores, **self._encoding(config)), top
 
     def _encoding(self, config: RunConfig) -> dict[str, Any]:
         hardware = {"device": self.runtime.device, "bf16": self.runtime.bf16}

@@ -15,7 +15,7 @@ from fieldmark.data.digests import digest_of_splits
 from fieldmark.engine.runtime import Runtime, launch
 from fieldmark.errors import require
 from fieldmark.progress import Callback, logger
-from fieldmark.runs.folder import REPORT, RunFolder
+from fieldmark.runs.folder import MODEL, REPORT, RunFolder
 from fieldmark.runs.run import Run
 from fieldmark.training.auto.runner import Budgeted
 from fieldmark.training.context import RunContext
@@ -95,16 +95,16 @@ class TrainingJob:
             runtime=runtime,
             claim=claim,
         )
-        seen = replace(splits, test=())
+        without_test = replace(splits, test=())
         strategy: Strategy = (
-            SingleStage(context, config, seen)
+            SingleStage(context, config, without_test)
             if config.method
-            else Budgeted(context, config, seen, started)
+            else Budgeted(context, config, without_test, started)
         )
         try:
             result = strategy.run()
         except KeyboardInterrupt:
-            usable = f" The best model so far is in {self.out}." if folder.has_model() else ""
+            usable = f" The best model so far is in {self.out}." if folder.has(MODEL) else ""
             logger.info(f"Stopped.{usable} Run the same command again to go on.")
             raise
         runtime.on_main(lambda: self._finish(context, result, splits, started))

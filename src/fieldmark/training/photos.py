@@ -43,7 +43,7 @@ def split_photos(dataset: Dataset, config: DataConfig, seed: int) -> Splits:
     )
     for note in (*dataset.notes, *splits.notes):
         logger.warning(f"Note: {note}")
-    if config.balance == "auto" and is_balanced(config, splits):
+    if config.balance == "auto" and should_balance(config, splits):
         logger.warning(
             "Note: the classes differ much in size, so each counts alike in training and in "
             "choosing. For the best plain top-1 instead, add --set balance=off."
@@ -51,7 +51,7 @@ def split_photos(dataset: Dataset, config: DataConfig, seed: int) -> Splits:
     return splits
 
 
-def is_balanced(config: DataConfig, splits: Splits) -> bool:
+def should_balance(config: DataConfig, splits: Splits) -> bool:
     """Whether every class is to count alike. All folds of a run give the same answer."""
     counts = Counter(sample.label for sample in (*splits.train, *splits.val)).values()
     is_uneven = max(counts) >= _IMBALANCE * min(counts)

@@ -15,13 +15,13 @@ from fieldmark.engine.loader import Loader
 from fieldmark.engine.loop import LoopState
 from fieldmark.evaluation.held_out import HeldOut
 from fieldmark.evaluation.ood import class_means
-from fieldmark.heads.base import Fold, Head, LabelledFeatures, LearntHead
+from fieldmark.heads.base import FoldFeatures, HeadSolver, LabelledFeatures, LearntHead
 from fieldmark.heads.selection import cross_validate, select_frozen_head, select_tuned_head
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.net import Net
 from fieldmark.progress import logger
 from fieldmark.training.context import RunContext, load_run_backbone
-from fieldmark.training.photos import is_balanced
+from fieldmark.training.photos import should_balance
 from fieldmark.training.trainer import Trainer
 
 
@@ -35,7 +35,7 @@ class Stage:
     solve_head: bool = False  # after fine-tuning, let solved heads compete with the learnt one
     refit: bool = False  # solve the chosen head again, with the validation photos
     backbone: Backbone | None = None  # for the first fold, in place of newly loaded weights
-    head: nn.Linear | None = None  # to go on from, with that backbone
+    head: nn.Linear | None = None  # a trained head; training then continues from it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,16 +45,16 @@ class FitResult:
     config: RunConfig
     net: Net
     prototypes: torch.Tensor  # (C, D), the class means of the head's input
-    head: Head  # how the net's head was made
-    fold: Fold  # the first fold's features
-    held_out: HeldOut | None  # of all folds, the first one's first
+    solver: HeadSolver  # what made the net's head
+    fold: FoldFeatures  # the first fold's features
+    held_out: HeldOut | None  # every fold's, starting with the first fold's
     history: list[dict[str, Any]]
     kept_epoch: int
 
 
-def is_closed_form(config: RunConfig) -> bool:
-    """Whether it is a solved head on the frozen backbone, which needs no training loop."""
-    return config.method is Probe and config.options.names_a_head
+def uses_solved_head(config: RunConfig) -> bool:
+    """Whether it is a probe with one of `fieldmark.heads`, which needs no training loop."""
+    return config.method is Probe and config.options.uses_solved_head
 
 
 def fit_stage(context: RunContext, stage: Stage) -> FitResult:
@@ -63,28 +63,30 @@ def fit_stage(context: RunContext, stage: Stage) -> FitResult:
     for callback in progress.callbacks.get():
         callback.on_stage_start(stage.name, config.method_name)
     backbone = stage.backbone or load_run_backbone(config)
-    if is_closed_form(config):
+    if uses_solved_head(config):
         # A ViT's head may read the mean of the patches beside the class token.
         by_width = {each.dim: each for each in (backbone, backbone.with_patches()) if each}
         folds = _encode_folds(context, stage, by_width[max(by_width)])
         name = config.options.probe_solver
-        head, width, held_out = on_main(lambda: select_frozen_head(name, folds, list(by_width)))
+        solver, width, held_out = on_main(lambda: select_frozen_head(name, folds, list(by_width)))
         backbone, neck, state = by_width[width], None, LoopState()
     else:
         trainer, state, folds = _train_folds(context, stage, backbone)
         neck = trainer.net.neck
         if stage.solve_head:
-            head, width, held_out = on_main(lambda: select_tuned_head(folds))
+            solver, width, held_out = on_main(lambda: select_tuned_head(folds))
         else:
-            head, width, held_out = cross_validate(LearntHead(), folds)
+            solver, width, held_out = cross_validate(LearntHead(), folds)
+    if uses_solved_head(config) or stage.solve_head:
+        logger.info(f"Head: {solver}, on {width:,} features.")
     fold = folds[0].narrowed(width)
     final = fold.joined() if stage.refit else fold
-    layer = fold.learnt if fold.learnt and not stage.solve_head else head.to_linear(final)
+    layer = fold.learnt if fold.learnt and not stage.solve_head else solver.to_linear(final)
     return FitResult(
         config=config,
         net=Net(backbone, layer, neck),
         prototypes=class_means(*final.train, fold.classes),
-        head=head,
+        solver=solver,
         fold=fold,
         held_out=held_out,
         history=state.history,
@@ -92,7 +94,7 @@ def fit_stage(context: RunContext, stage: Stage) -> FitResult:
     )
 
 
-def _encode_folds(context: RunContext, stage: Stage, backbone: Backbone) -> list[Fold]:
+def _encode_folds(context: RunContext, stage: Stage, backbone: Backbone) -> list[FoldFeatures]:
     """The frozen features are encoded once, and shared by all folds."""
     config, splits, runtime = stage.config, stage.folds[0], context.runtime
     context.claim()
@@ -101,8 +103,9 @@ def _encode_folds(context: RunContext, stage: Stage, backbone: Backbone) -> list
         f"{config.preprocessing.size} px, on {runtime}."
     )
     encoder = context.encoder(config, backbone)
-    if config.model.blocks != 0:  # the same pass then stores what a later fine-tuning reads
-        encoder = replace(encoder, through=context.split(config, backbone))
+    parts = context.split_backbone(config, backbone) if config.model.blocks else None
+    if parts and parts[0].stores:  # the same pass then stores what a later fine-tuning reads
+        encoder = replace(encoder, prefix_and_top=parts)
     samples = splits.train + splits.val
     features = runtime.sharded(encoder.encode, context.paths(samples)).cpu()
     row_of = {sample: row for row, sample in enumerate(samples)}
@@ -114,17 +117,17 @@ def _encode_folds(context: RunContext, stage: Stage, backbone: Backbone) -> list
 
     shared: dict[str, Any] = {
         "classes": len(number_of),
-        "balanced": is_balanced(config.data, splits),
+        "balanced": should_balance(config.data, splits),
     }
     return [
-        Fold(train=take(fold.train), val=take(fold.val) if fold.val else None, **shared)
+        FoldFeatures(train=take(fold.train), val=take(fold.val) if fold.val else None, **shared)
         for fold in stage.folds
     ]
 
 
 def _train_folds(
     context: RunContext, stage: Stage, backbone: Backbone
-) -> tuple[Trainer, LoopState, list[Fold]]:
+) -> tuple[Trainer, LoopState, list[FoldFeatures]]:
     """The first fold's trainer and state, and every fold's features after its own training."""
     first = Trainer(context, stage.config, stage.folds[0], backbone, stage.head)
     context.claim()
@@ -138,13 +141,13 @@ def _train_folds(
     return first, state, folds
 
 
-def _tuned_features(trainer: Trainer) -> Fold:
+def _tuned_features(trainer: Trainer) -> FoldFeatures:
     net, task, loop = trainer.method.net, trainer.method.task, trainer.loop
 
     def encode(loader: Loader) -> LabelledFeatures:
         return LabelledFeatures(loader.encode(net.features).cpu(), loader.labels.cpu())
 
-    return Fold(
+    return FoldFeatures(
         train=encode(loop.train),
         val=encode(loop.val) if len(loop.val) else None,
         classes=task.classes,

@@ -22,7 +22,7 @@ from fieldmark.models.net import Net
 from fieldmark.parts.front_door import FrontDoor
 from fieldmark.progress import logger
 from fieldmark.training.context import RunContext
-from fieldmark.training.photos import is_balanced
+from fieldmark.training.photos import should_balance
 
 
 class Trainer:
@@ -44,11 +44,17 @@ class Trainer:
         self.adapter = config.model.make_adapter()
         self.adapter.apply(backbone)
         # With a cache, the method gets the top blocks alone, and the frozen ones' output as images.
-        parts = context.split(config, backbone)
+        parts = context.split_backbone(config, backbone)
         self._encoder, self._top = parts and parts[0], parts[1] if parts else backbone
 
         self._numbers = {name: number for number, name in enumerate(splits.classes)}
-        sampler = _sampler(config, len(splits.train), context.runtime.ranks)
+        sampler = BatchSampler(
+            photos=len(splits.train),
+            batch_size=config.optim.batch_size,
+            seed=config.general.seed,
+            micro_batches=context.micro_batches(config),
+            fixed_steps=config.optim.steps_per_epoch,
+        )
         train, val = self._loader(splits.train, config.fixed_views), self._loader(splits.val, 1)
         task = Task(
             classes=len(splits.classes),
@@ -59,13 +65,15 @@ class Trainer:
             batch_size=config.optim.batch_size,
             epochs=config.optim.epochs,
             steps_per_epoch=sampler.steps,
-            balanced=is_balanced(config.data, splits),
+            balanced=should_balance(config.data, splits),
         )
         seed_torch(config.general.seed)
         net = Net(self._top, head or nn.Linear(backbone.dim, task.classes))
         adapted = _shapes(backbone)
         self.method = config.method(net, config.options, task)
-        if config.method.before_save is Method.before_save:  # so nothing would undo a change
+        if (
+            config.method.before_save is Method.before_save
+        ):  # no hook could restore its layers later
             self._check_net(adapted)
         self.loop = Loop(
             runtime=context.runtime,
@@ -109,8 +117,8 @@ class Trainer:
         logger.info(f"Augmentation: {self._augmentation().describe(config.fixed_views)}")
         if config.caches_features and self._encoder is None:
             logger.warning(
-                "Note: only a plain ViT's or ResNet's frozen blocks can be cached, so this "
-                "backbone's run at every step."
+                "Note: this kind of backbone cannot be split, so its frozen blocks are not cached "
+                "and run at every step."
             )
 
     def _augmentation(self) -> Augmentation:
@@ -121,6 +129,7 @@ class Trainer:
         context = self.context
         pixels = PixelDataset(
             paths=context.paths(samples),
+            digests=context.digests(samples),
             decoded=context.decoded,
             preprocessing=self.config.preprocessing,
             augmentation=self._augmentation(),
@@ -152,20 +161,3 @@ def _geometry(method: Method) -> dict[str, Any]:
     train, val, features = method.task.train, method.task.val, method.net.features
     tensors = (train.encode(features), train.labels, val.encode(features), val.labels)
     return {"geometry": prototype_geometry(*(tensor.cpu() for tensor in tensors))}
-
-
-def _sampler(config: RunConfig, photos: int, ranks: int) -> BatchSampler:
-    batch_size, accumulate = config.optim.batch_size, config.runtime.accumulate
-    if batch_size < 2 * ranks * accumulate:
-        raise FieldmarkError(
-            f"A batch of {batch_size} is too small for {ranks} device(s) with {accumulate} "
-            "pass(es) each, since a pass needs two photos. Raise --batch-size to "
-            f"{2 * ranks * accumulate}, or lower --devices or --accumulate."
-        )
-    return BatchSampler(
-        photos=photos,
-        batch_size=batch_size,
-        seed=config.general.seed,
-        micro_batches=ranks * accumulate,
-        fixed_steps=config.optim.steps_per_epoch,
-    )

@@ -6,7 +6,7 @@ from typing import Any
 
 from fieldmark.data.names import pluralise
 from fieldmark.errors import FieldmarkError
-from fieldmark.experiments.folder import StudyDirectory
+from fieldmark.experiments.folder import StudyFolder
 from fieldmark.experiments.reproduction.measures import MEASURES
 from fieldmark.experiments.reproduction.paper_table import RunSpec, TableEntry
 from fieldmark.experiments.results import CellResult
@@ -82,7 +82,7 @@ def departure_notes(report: Mapping[str, Any]) -> list[str]:
     return [f"Departure {n}: {text}" for n, text in enumerate(report["departures"], start=1)]
 
 
-def write_report(report: Mapping[str, Any], folder: StudyDirectory) -> None:
+def write_report(report: Mapping[str, Any], folder: StudyFolder) -> None:
     name, table = report["plan"], table_of(report)
     header = ("row", "column", "measure", "state", "ours", "margin", "published", "printed")
     rows = [["" if f[key] is None else str(f[key]) for key in header] for f in report["figures"]]

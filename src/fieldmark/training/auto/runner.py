@@ -18,15 +18,15 @@ from fieldmark.heads.base import LabelledFeatures
 from fieldmark.heads.selection import BEST, cross_validate
 from fieldmark.models.net import Net
 from fieldmark.progress import logger
-from fieldmark.runs.folder import PLAN
+from fieldmark.runs.folder import MODEL, PLAN
 from fieldmark.runs.plan import Plan, StageRecord
-from fieldmark.training.auto.clock import Clock
+from fieldmark.training.auto.budget import BudgetScheduler
 from fieldmark.training.auto.cost_model import CostModel, default_final_epochs, solve_seconds
 from fieldmark.training.auto.selection import calibration_holdout, compare_stages, logit_scale
 from fieldmark.training.context import RunContext, load_run_backbone
-from fieldmark.training.photos import is_balanced
+from fieldmark.training.photos import should_balance
 from fieldmark.training.results import save_model
-from fieldmark.training.stage import FitResult, Stage, fit_stage, is_closed_form
+from fieldmark.training.stage import FitResult, Stage, fit_stage, uses_solved_head
 
 # Folds are added until this many photos are held out. Frozen features are shared by all folds;
 # fine-tuning must be repeated for each.
@@ -43,17 +43,18 @@ class Budgeted:
         self.context, self.config, self.splits, self.started = context, config, splits, started
         self.on_main = context.runtime.on_main
         self.options: AutoOptions = config.options
-        if config.data.rate and "use_validation" not in config.explicit:  # or it exceeds the rate
-            self.options = replace(self.options, use_validation=False)
         self.refits = self.options.use_validation and bool(splits.val)
         seed = config.general.seed
         self.folds = cross_validation_splits(splits, seed) if self.refits else [splits]
-        self.clock: Clock | None = None  # only while the time decides anything
+        self.scheduler: BudgetScheduler | None = None  # None for a plan that is fixed
         self.plan = Plan.from_steps(self.options.steps, self.options.final_epochs)
-        for record in self.plan.stages:
-            self._stage(record)  # a bad one is refused before any work
-        is_chosen = "blocks" in config.explicit or config.model.adapter == "all"
-        if is_chosen and config.model.blocks == "all" and not self.plan.stages:
+        # Bad input is refused now, before the folder is claimed.
+        for each in [self._stage(record).config for record in self.plan.stages] or [config]:
+            context.micro_batches(each)
+            if each.method and (each.method.needs or each.backbone != config.backbone):
+                load_run_backbone(each)
+        user_set_blocks = "blocks" in config.explicit or config.model.adapter == "all"
+        if user_set_blocks and config.model.blocks == "all" and not self.plan.stages:
             raise FieldmarkError("auto tunes top blocks. Give blocks a number, or name a --method.")
 
     def run(self) -> FitResult:
@@ -62,7 +63,7 @@ class Budgeted:
         history, number = [], 0
         while number < len(self.plan.stages):  # the first stage may add the others
             record, number, started = self.plan.stages[number], number + 1, time.perf_counter()
-            logger.info(f"Step {number}: {record}")
+            logger.info(f"Stage {number}: {record}")
             result = fit_stage(self.context, self._stage(record))
             record.seconds = record.seconds or time.perf_counter() - started
             history += result.history
@@ -75,8 +76,8 @@ class Budgeted:
             self._save_plan()
         assert best is not None
         if epochs := self._final_epochs(best):
-            logger.info("Last step: fine-tuning on, with the validation photos too.")
-            best, more = self._tune_on(best, epochs)
+            logger.info("Final stage: more fine-tuning, with the validation photos too.")
+            best, more = self._continue_tuning(best, epochs)
             history += more
         return replace(best, history=history)
 
@@ -85,7 +86,7 @@ class Budgeted:
         context, splits = self.context, self.splits
         backbone = load_run_backbone(self.config)
         context.claim()
-        if not self.plan.stages and self.on_main((context.folder.path / PLAN).exists):
+        if not self.plan.stages and self.on_main(lambda: context.folder.has(PLAN)):
             self.plan = self.on_main(lambda: Plan.from_json(context.folder.read(PLAN)))
             logger.info("Resuming the earlier plan.")
         if self.plan.is_open or not self.plan.stages:
@@ -97,17 +98,19 @@ class Budgeted:
                 cache_bytes=context.features.capacity,
                 solve=solve_seconds(len(splits.train), backbone.dim, len(splits.classes)),
             )
-            self.clock = Clock(context, self.config, splits, backbone, cost, self.started)
+            self.scheduler = BudgetScheduler(
+                context, self.config, splits, backbone, cost, self.started
+            )
             if not self.plan.stages:
-                self.plan = self.on_main(self.clock.plan_probe)
+                self.plan = self.on_main(self.scheduler.plan_probe)
                 self.plan.final_epochs = self.options.final_epochs
         self._save_plan()
 
     def _stage(self, record: StageRecord) -> Stage:
         config = self.config.for_stage(record.method, record.settings)
-        if config.method is Probe and not is_closed_form(config):
-            config = config.updated(probe_solver=BEST)
-        held_out = _HELD_OUT_FROZEN if is_closed_form(config) else _HELD_OUT_TUNED
+        if config.method is Probe and "probe_solver" not in config.explicit:
+            config = config.updated(probe_solver=BEST, probe_l2=None)
+        held_out = _HELD_OUT_FROZEN if uses_solved_head(config) else _HELD_OUT_TUNED
         folds = first_folds(self.folds, held_out)
         return Stage(
             name=record.name, config=config, folds=folds, solve_head=True, refit=self.refits
@@ -117,7 +120,7 @@ class Budgeted:
         self, result: FitResult, best: FitResult | None, record: StageRecord, number: int
     ) -> bool:
         """Also records and logs the stage's scores."""
-        held, balanced = result.held_out, is_balanced(self.config.data, self.splits)
+        held, balanced = result.held_out, should_balance(self.config.data, self.splits)
         is_better, words = True, []
         if held:
             brier = held.brier(balanced).mean().item()
@@ -127,18 +130,18 @@ class Budgeted:
             is_better, gain = self.on_main(lambda: compare_stages(held, earlier, balanced))
             words[0] += f" ({100 * gain:+.1f} points on the same photos)"
         words.append("saved" if is_better else "no clear gain, not kept")
-        logger.info(f"Step {number}: {', '.join(words)}.")
+        logger.info(f"Stage {number}: {', '.join(words)}.")
         return is_better
 
     def _save_model(self, result: FitResult, replace_existing: bool) -> None:
         folder = self.context.folder
-        if self.on_main(lambda: replace_existing or not folder.has_model()):
+        if self.on_main(lambda: replace_existing or not folder.has(MODEL)):
             self.on_main(lambda: save_model(folder, result, self.splits.classes))
 
     def _plan_tuning(self, probe: FitResult) -> None:
-        clock = self.clock
-        assert clock is not None
-        self.plan = self.on_main(lambda: clock.plan_tuning(self.plan, probe))
+        scheduler = self.scheduler
+        assert scheduler is not None
+        self.plan = self.on_main(lambda: scheduler.plan_tuning(self.plan, probe))
 
     def _save_plan(self) -> None:
         """The config gets the steps too, so that it repeats the run without the clock."""
@@ -149,17 +152,19 @@ class Budgeted:
         self.on_main(lambda: folder.write_config(self.config.to_toml(options)))
 
     def _final_epochs(self, best: FitResult) -> int:
-        method, clock = best.config.method, self.clock
+        method, scheduler = best.config.method, self.scheduler
         if not (self.refits and method and method.warm_start):
             return 0
         if self.plan.final_epochs is None:
             self.plan.final_epochs = default_final_epochs(best.config.optim.epochs)
-            if clock:
-                self.plan.final_epochs = self.on_main(lambda: clock.final_epochs(best))
+            if scheduler:
+                self.plan.final_epochs = self.on_main(lambda: scheduler.final_epochs(best))
             self._save_plan()
         return self.plan.final_epochs
 
-    def _tune_on(self, best: FitResult, epochs: int) -> tuple[FitResult, list[dict[str, object]]]:
+    def _continue_tuning(
+        self, best: FitResult, epochs: int
+    ) -> tuple[FitResult, list[dict[str, object]]]:
         """Go on from the best stage's net, in place, on all photos but a calibration hold-out.
 
         The validation scores and the calibration stay those of the best stage.
@@ -184,14 +189,14 @@ class Budgeted:
             )
             features = encoder.encode(self.context.paths(holdout))
             fold = replace(fold, val=LabelledFeatures(features, best.fold.val.labels[rows]))
-            after = cross_validate(best.head, [fold]).held_out
+            after = cross_validate(best.solver, [fold]).held_out
             assert after is not None
             temperature = calibrate(*best.held_out).temperature
             scale = logit_scale(
                 best.held_out.logits[rows] / temperature, after.logits / temperature
             )
         fold = fold.joined()
-        net = Net(tuned.net.backbone, best.head.to_linear(fold, scale), tuned.net.neck)
+        net = Net(tuned.net.backbone, best.solver.to_linear(fold, scale), tuned.net.neck)
         return replace(
             best, net=net, prototypes=class_means(*fold.train, fold.classes)
         ), tuned.history

@@ -12,9 +12,10 @@ _MAX_HOLDOUT, _HOLDOUT_SHARE = 12, 0.25  # of the validation photos
 
 
 def compare_stages(new: HeldOut, old: HeldOut, balanced: bool) -> tuple[bool, float]:
-    """Whether `new` is better, and its gain in top-1, on the photos that both start with.
+    """Whether `new` is better, and its gain in top-1, on the held-out photos of both.
 
-    The measure is the error rate plus the Brier score.
+    Both list the same folds in the same order, so those are the shorter one's rows. The measure is
+    the error rate plus the Brier score.
     """
 
     def losses(held: HeldOut) -> Tensor:

@@ -1,13 +1,17 @@
-"""The part of `auto` that depends on the time: it times this machine for the planner."""
+"""The part of `auto` that depends on the clock: it times this machine for the planner."""
 
 import math
 import time
+from collections.abc import Sequence
 from functools import cache, lru_cache
+from itertools import takewhile
 
 from fieldmark import progress
 from fieldmark.config.auto import PLANNED
 from fieldmark.config.run_config import RunConfig
+from fieldmark.data.cache import decode_cached
 from fieldmark.data.dataset import Splits
+from fieldmark.data.threads import prefetch
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.backbone import Backbone
 from fieldmark.progress import logger
@@ -21,7 +25,7 @@ _BUDGET_SHARE = 0.96  # the rest is for start-up and a machine that slows down
 _NOT_WORTH_TIMING = 16  # photos; encoding so few takes less time than timing the machine
 
 
-class Clock:
+class BudgetScheduler:
     """Adds to a plan the stages that the budget allows. Only the first process uses it."""
 
     def __init__(
@@ -37,10 +41,8 @@ class Clock:
         self.deadline = started + _BUDGET_SHARE * config.options.seconds
         self.encoder = context.encoder(config, backbone)
         samples = splits.train + splits.val
-        self.digests = [context.survey.digests[sample.path] for sample in samples]
-        self.planned: list[PlannedStage] = []  # the latest
-        # Large photos can take longer to decode than to encode, and the cost model leaves that out.
-        self._decode_photos = cache(lambda: self.encoder.preload(context.paths(samples)))
+        self.paths, self.digests = context.paths(samples), context.digests(samples)
+        self.planned: list[PlannedStage] = []  # the stages last added, with their estimates
         self._backbone = lru_cache(maxsize=1)(self._load)
         speed = cache(self._measure)
         pinned = {k: v for k, v in config.settings().items() if k in config.explicit}
@@ -63,12 +65,12 @@ class Clock:
         plan, size = Plan(is_open=True), self.config.preprocessing.size
         budget = self.config.options.budget
         logger.info(f"Plan for {budget}; scoring the test photos and the report come on top:")
-        if (missing := self.encoder.count_missing(self.digests)) <= _NOT_WORTH_TIMING:
+        if len(missing := self.encoder.missing(self.digests)) <= _NOT_WORTH_TIMING:
             plan.add("probe", probe_settings(size))
             logger.info(f"  {plan.stages[0]}  (from stored features)")
         else:
-            self._decode_photos()
-            self._add(plan, [probe := self.planner.probe(missing)])
+            self._decode(missing)
+            self._add(plan, [probe := self.planner.probe(len(missing))])
             if probe.settings["size"] < size:
                 plan.is_open = False
                 logger.info("To fit the time, photos are made smaller. Raise --budget to avoid it.")
@@ -87,9 +89,11 @@ class Clock:
         if probe.held_out and probe.held_out.top1() == 1:
             logger.info("No held-out photo is wrong, so fine-tuning has nothing to gain.")
             return plan
-        self._decode_photos()
         slowness = max(0.85, seconds / self.planned[0].seconds) if self.planned and seconds else 1
-        stages = self.planner.tuning(self._count_stored(), slowness)
+        stored = self._count_stored()
+        if stages := self.planner.tuning(stored, slowness):
+            self._decode(range(len(self.paths)))
+            stages = self.planner.tuning(stored, slowness)  # for the time that is left after it
         self._backbone.cache_clear()
         left = progress.duration(max(0, self.seconds_left()))
         logger.info(f"Plan for the last {left}:" if stages else "No time is left for fine-tuning.")
@@ -111,12 +115,24 @@ class Clock:
             plan.add(stage.method, stage.settings)
             logger.info(f"  {plan.stages[-1]}  (about {progress.duration(stage.seconds)})")
 
+    def _decode(self, photos: Sequence[int]) -> None:
+        """Decode photos ahead, while there is time, since the cost model leaves decoding out."""
+        decoded, side = self.context.decoded, self.config.preprocessing.decode_side
+        in_time = takewhile(lambda _: self.seconds_left() > 0, photos)
+        with progress.bar("Reading photos", len(photos)) as advance:
+            for _ in prefetch(
+                lambda n: decode_cached(decoded, self.paths[n], self.digests[n], side), in_time
+            ):
+                advance(1)
+
     def _count_stored(self) -> int:
         """The photos whose first view the store holds for the cheapest candidate."""
         cheapest = self.planner.candidates[0]
         config = self.config.for_stage("probe", probe_settings(cheapest.size, cheapest.blocks))
-        parts = self.context.split(config, self._backbone(cheapest.backbone, cheapest.size))
-        return len(self.digests) - parts[0].count_missing(self.digests) if parts else 0
+        parts = self.context.split_backbone(
+            config, self._backbone(cheapest.backbone, cheapest.size)
+        )
+        return len(self.digests) - len(parts[0].missing(self.digests)) if parts else 0
 
     def _load(self, name: str, size: int) -> Backbone:
         return load_run_backbone(self.config.for_stage("probe", {"backbone": name, "size": size}))
