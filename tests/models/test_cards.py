@@ -32,6 +32,7 @@ def no_download(monkeypatch):
     [
         ("dinov2-small", 224, DINOV2, "dinov2-base"),
         ("dinov2-base", 224, DINOV2, None),
+        ("siglip2-base", 224, DINOV2 | {"lr": 5e-5}, None),
         ("vit_small_patch14_reg4_dinov2", 518, DINOV2, None),
         ("vit_tiny_patch16_224", 224, TRANSFORMER, None),
         ("halonet50ts.a1h_in1k", 256, TRANSFORMER, None),

@@ -19,15 +19,31 @@ class BackboneCard:
     """What fieldmark knows about a family of weights, beyond timm's pretrained config."""
 
     names: Mapping[str, str] = field(default_factory=dict)  # short name -> timm name
-    # These three apply to the short names only.
+    # These four apply to the short names only.
     repository: str | None = None  # the hub repository of `{name}`; None: timm's weights
     inputs: Mapping[str, Any] = field(default_factory=dict)  # overrides of `InputConfig` fields
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # for `timm.create_model`
     larger: Mapping[str, str] = field(default_factory=dict)  # name -> what `auto` may move up to
 
     pattern: str | None = None  # a regular expression for timm names that belong to the family
+    dropped: str | None = None  # a regular expression for a weights file's keys to leave unread
     remap: Callable[[StateDict], StateDict] | None = None  # a weights file's keys -> timm's
     recipe: Mapping[str, Any] | None = None  # default run settings
     cnn_only: bool = False  # members with attention blocks get TRANSFORMER_RECIPE instead
+
+
+def _rename(weights: StateDict, renames: Mapping[str, str]) -> StateDict:
+    """Apply each regular expression in turn, then join query, key and value into timm's `qkv`."""
+    renamed = {}
+    for key, value in weights.items():
+        for pattern, replacement in renames.items():
+            key = re.sub(pattern, replacement, key)
+        renamed[key] = value
+    for query in [key for key in renamed if ".q_proj." in key]:
+        parts = [query.replace("q_proj", part) for part in ("q_proj", "k_proj", "v_proj")]
+        if all(part in renamed for part in parts):
+            renamed[query.replace("q_proj", "qkv")] = torch.cat([renamed.pop(key) for key in parts])
+    return renamed
 
 
 def _remap_dinov2(weights: StateDict) -> StateDict:
@@ -38,22 +54,42 @@ def _remap_dinov2(weights: StateDict) -> StateDict:
         r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
         r"^encoder\.layer": "blocks",
         r"attention\.output\.dense": "attn.proj",
-        r"attention\.attention": "attn",
+        r"attention\.attention\.([qkv])(uery|ey|alue)": r"attn.\1_proj",
         r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
         r"^layernorm": "norm",
     }
-    renamed = {}
-    for key, value in weights.items():
-        for pattern, replacement in renames.items():
-            key = re.sub(pattern, replacement, key)
-        renamed[key] = value
+    renamed = _rename(weights, renames)
     renamed.pop("mask_token", None)
-    for query in [key for key in renamed if ".query." in key]:
-        parts = [query.replace("query", part) for part in ("query", "key", "value")]
-        if all(part in renamed for part in parts):
-            renamed[query.replace("query", "qkv")] = torch.cat([renamed.pop(key) for key in parts])
     return renamed
 
+
+def _remap_siglip(weights: StateDict) -> StateDict:
+    """Take the keys of transformers' `SiglipModel` and `SiglipVisionModel`."""
+    renames = {
+        r"^vision_model\.": "",
+        r"^embeddings\.patch_embedding": "patch_embed.proj",
+        r"^embeddings\.position_embedding\.weight": "pos_embed",
+        r"^encoder\.layers": "blocks",
+        r"self_attn": "attn",
+        r"out_proj": "proj",
+        r"layer_norm(\d)": r"norm\1",
+        r"^post_layernorm": "norm",
+        r"^head\.probe": "attn_pool.latent",
+        r"^head\.attention": "attn_pool",
+        r"^head\.layernorm": "attn_pool.norm",
+        r"^head\.mlp": "attn_pool.mlp",
+    }
+    renamed = _rename(weights, renames)
+    if "pos_embed" in renamed and renamed["pos_embed"].ndim == 2:
+        renamed["pos_embed"] = renamed["pos_embed"][None]
+    for kind in ("weight", "bias"):
+        if (joined := renamed.pop(f"attn_pool.in_proj_{kind}", None)) is not None:
+            query, key_and_value = joined.tensor_split([len(joined) // 3])
+            renamed |= {f"attn_pool.q.{kind}": query, f"attn_pool.kv.{kind}": key_and_value}
+    return renamed
+
+
+_TOP_BLOCKS = {"blocks": 2, "cached_views": 2, "epochs": 8, "head_lr": 1e-3}
 
 CARDS = {
     "dinov2": BackboneCard(
@@ -67,7 +103,17 @@ CARDS = {
         larger={"dinov2-small": "dinov2-base"},
         pattern="dinov2",
         remap=_remap_dinov2,
-        recipe={"blocks": 2, "cached_views": 2, "epochs": 8, "lr": 2e-4, "head_lr": 1e-3},
+        recipe=_TOP_BLOCKS | {"lr": 2e-4},
+    ),
+    "siglip2": BackboneCard(
+        names={"siglip2-base": "vit_base_patch16_siglip_224.v2_webli"},
+        repository="google/{name}-patch16-224",
+        # The authors' resampling and activation. timm has bicubic and the exact GELU.
+        inputs={"interpolation": "bilinear"},
+        arguments={"act_layer": "gelu_tanh"},
+        dropped=r"text_model\.|logit_(scale|bias)$",
+        remap=_remap_siglip,
+        recipe=_TOP_BLOCKS | {"lr": 5e-5},
     ),
     # Weights from timm's training procedures A1 to A3 have several times the norm of
     # torchvision's, so they need larger learning rates.

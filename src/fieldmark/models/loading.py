@@ -180,7 +180,7 @@ def _from_file(path: Path, architecture: str, size: int | None) -> Backbone:
 
 def _read_file(path: Path, name: str) -> tuple[StateDict, str, int]:
     """The weights under timm's keys, `name` with any detected prefix, and the head's outputs."""
-    weights = read_state_dict(path)
+    weights = read_state_dict(path, find_card(name).dropped)
     if name not in short_names() and describe(name).checkpoint_format is None:
         if project := detect_format(weights):
             name = with_prefix(project, name)

@@ -85,11 +85,13 @@ def describe(architecture: str) -> Architecture:
     project, _, rest = architecture.partition("-")
     timm_name, checkpoint_format, repository = architecture, None, None
     inputs: Mapping[str, Any] = {}
+    arguments: Mapping[str, Any] = {}
     if card := short_names().get(architecture):
-        timm_name, inputs = card.names[architecture], card.inputs
+        timm_name, inputs, arguments = card.names[architecture], card.inputs, card.arguments
         repository = card.repository and card.repository.format(name=architecture)
     elif checkpoint_format := FORMATS.get(project):
         timm_name, inputs = rest, {**DEFAULT_INPUTS, **checkpoint_format.inputs}
+        arguments = checkpoint_format.arguments.get(timm_name, {})
     config = _config(timm_name)
     timm_inputs = InputConfig(
         size=config["input_size"][-1],
@@ -101,7 +103,7 @@ def describe(architecture: str) -> Architecture:
         timm_name=timm_name,
         config=config,
         inputs=replace(timm_inputs, **inputs),
-        arguments=checkpoint_format.arguments.get(timm_name, {}) if checkpoint_format else {},
+        arguments=arguments,
         checkpoint_format=checkpoint_format,
         repository=repository,
     )

@@ -1,7 +1,8 @@
 """Read a weights file without running code from it, and match its tensors to a model."""
 
+import re
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from inspect import getmodule
 from math import isqrt
@@ -12,7 +13,7 @@ from warnings import catch_warnings
 from zipfile import ZipFile, is_zipfile
 
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
@@ -26,9 +27,12 @@ _WRAPPERS = ("state_dict", "model", "model_state_dict")
 _PREFIXES = ("module", "_orig_mod", "model", "net", "backbone")
 
 
-def read_state_dict(path: Path) -> StateDict:
-    """The named tensors in a file, out of the training checkpoint that may wrap them."""
-    content = _read(path)
+def read_state_dict(path: Path, dropped: str | None = None) -> StateDict:
+    """The named tensors in a file, out of the training checkpoint that may wrap them.
+
+    Those whose keys match `dropped` are left out, and in a safetensors file are not even read.
+    """
+    content = _read(path, dropped)
     while isinstance(content, Mapping):
         wrapper = next((key for key in _WRAPPERS if isinstance(content.get(key), Mapping)), None)
         if wrapper is None:
@@ -45,7 +49,11 @@ def read_state_dict(path: Path) -> StateDict:
     weights = dict(content)
     while (prefix := _shared_prefix(weights)) in _PREFIXES:
         weights = {key.removeprefix(f"{prefix}."): value for key, value in weights.items()}
-    return weights
+    return {key: weights[key] for key in _kept(weights, dropped)}
+
+
+def _kept(keys: Iterable[str], dropped: str | None) -> list[str]:
+    return [key for key in keys if not (dropped and re.match(dropped, key))]
 
 
 def _shared_prefix(weights: StateDict) -> str | None:
@@ -53,10 +61,11 @@ def _shared_prefix(weights: StateDict) -> str | None:
     return prefixes.pop() if len(prefixes) == 1 else None
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path, dropped: str | None) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
-            return load_file(path)
+            with safe_open(path, "pt") as file:
+                return {key: file.get_tensor(key) for key in _kept(file.keys(), dropped)}
         with safe_globals([Namespace]), catch_warnings(action="ignore"):  # of pickle protocols
             return torch.load(path, map_location="cpu", weights_only=True)
     except PermissionError as error:
