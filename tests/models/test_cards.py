@@ -32,6 +32,8 @@ def no_download(monkeypatch):
     [
         ("dinov2-small", 224, DINOV2, "dinov2-base"),
         ("dinov2-base", 224, DINOV2, None),
+        ("dinov3-small", 256, DINOV2, "dinov3-base"),
+        ("vit_small_patch16_dinov3", 256, TRANSFORMER, None),
         ("siglip2-base", 224, DINOV2 | {"lr": 5e-5}, None),
         ("vit_small_patch14_reg4_dinov2", 518, DINOV2, None),
         ("vit_tiny_patch16_224", 224, TRANSFORMER, None),

@@ -1,6 +1,7 @@
 """Each family's card, on small random models of its kind."""
 
 import os
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -60,7 +61,15 @@ def test_siglip_keys_give_the_features_of_transformers(tmp_path, monkeypatch, wh
     assert_close(larger(images), expected, atol=1e-5, rtol=0)
 
 
-@pytest.fixture(params=["siglip2"])
+@pytest.mark.parametrize("name", ["dinov3-small", "vit_small_patch16_dinov3"])
+def test_dinov3_has_its_class_token_under_the_short_name_alone(name):
+    backbone = load_backbone(name, size=32, pretrained=False)
+    tokens, is_short = backbone.model.forward_features(IMAGES), name == "dinov3-small"
+    assert_close(backbone(IMAGES), tokens[:, 0] if is_short else tokens[:, 5:].mean(1))
+    assert (backbone.with_patches() is not None) == (backbone.split(2) is not None) == is_short
+
+
+@pytest.fixture(params=["siglip2", "dinov3"])
 def backbone(request, monkeypatch):
     shrink(monkeypatch, request.param)
     return randomised(load_backbone(f"{request.param}-base", size=32, pretrained=False))
@@ -71,6 +80,7 @@ def test_the_top_blocks_and_the_pooling_train_on_cached_tokens(backbone, blocks)
     backbone.freeze(blocks)
     prefix, top = backbone.split(blocks)
     assert_close(top(prefix(IMAGES)), backbone(IMAGES))
+    assert_close(deepcopy(top)(prefix(IMAGES)), backbone(IMAGES))
     assert set(top.parameters()) == {p for p in backbone.parameters() if p.requires_grad}
     assert top.state_dict().keys() <= backbone.state_dict().keys()
     assert all(p.requires_grad for name, p in backbone.named_parameters() if "attn_pool" in name)

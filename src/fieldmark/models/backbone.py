@@ -9,11 +9,12 @@ from math import sqrt
 from typing import Any, NamedTuple, Self
 
 import torch
-from timm.models import ResNet, VisionTransformer
+from timm.models import Eva, ResNet, VisionTransformer
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fieldmark.errors import FieldmarkError
+from fieldmark.models.cards import short_names
 from fieldmark.models.class_token import class_token_feature, has_shortcut
 from fieldmark.models.names import BackboneSpec
 from fieldmark.models.structure import ModelStructure, as_map
@@ -68,6 +69,14 @@ class Backbone(nn.Module):
     @property
     def has_batch_norm(self) -> bool:
         return any(isinstance(module, _BatchNorm) for module in self.modules())
+
+    @property
+    def can_split(self) -> bool:
+        """Whether `split` can cut between blocks."""
+        if type(self.model) is Eva:
+            # Under timm's names it stays whole, as the checkpoints of stored runs have it.
+            return self.spec.architecture in short_names()
+        return type(self.model) in (ResNet, VisionTransformer)
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, 3, H, W) -> (B, dim)."""
@@ -171,11 +180,14 @@ class Backbone(nn.Module):
                 dim=self.dim, is_transformer=self.is_transformer, token_size=self.token_size
             )
             return self, self._derive(_IdentityModel(), structure)
-        if type(self.model) not in (ResNet, VisionTransformer):
+        if not self.can_split:
             return None
         before, after = self.structure.cut(blocks)
         tail = _without(self.model, before)
         tail._parameters = dict.fromkeys(tail._parameters)  # drops class and position tokens
+        if type(tail) is Eva:
+            grid = self.model.patch_embed.grid_size
+            tail.__dict__["_pos_embed"] = partial(_with_rotary_embedding, self.model.rope, grid)
         kept = self.structure.blocks[-blocks:]
         order = self.structure.order[self.structure.order.index(kept[0]) :]
         top = self._derive(tail, replace(self.structure, blocks=kept, order=order, any_size=False))
@@ -234,6 +246,20 @@ class _IdentityModel(nn.Module):
     forward_head = forward_features
 
 
+class _Skip(nn.Module):
+    """An identity that also takes a block's keyword arguments."""
+
+    def forward(self, features: Tensor, **_: Any) -> Tensor:
+        return features
+
+
+def _with_rotary_embedding(
+    rope: Any, grid: tuple[int, int], tokens: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """Eva's `_pos_embed` for cached tokens (B, N, D), whose shape no longer shows their grid."""
+    return tokens, None if rope is None else rope.get_embed(shape=grid)
+
+
 def _without(module: nn.Module, names: Collection[str]) -> nn.Module:
     """A view of `module` that skips the named layers and shares the others."""
     view = copy(module)
@@ -241,7 +267,7 @@ def _without(module: nn.Module, names: Collection[str]) -> nn.Module:
     for name, child in module.named_children():
         inside = [path.removeprefix(f"{name}.") for path in names if path.startswith(f"{name}.")]
         if name in names:
-            view._modules[name] = nn.Identity()
+            view._modules[name] = _Skip()
         elif inside:
             view._modules[name] = _without(child, inside)
     return view

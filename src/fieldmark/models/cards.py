@@ -105,6 +105,17 @@ CARDS = {
         remap=_remap_dinov2,
         recipe=_TOP_BLOCKS | {"lr": 2e-4},
     ),
+    # No pattern: timm's own names keep its average pooling and the recipe that stored runs have.
+    "dinov3": BackboneCard(
+        names={
+            "dinov3-small": "vit_small_patch16_dinov3.lvd1689m",
+            "dinov3-base": "vit_base_patch16_dinov3.lvd1689m",
+            "dinov3-large": "vit_large_patch16_dinov3.lvd1689m",
+        },
+        arguments={"global_pool": "token"},
+        larger={"dinov3-small": "dinov3-base"},
+        recipe=_TOP_BLOCKS | {"lr": 2e-4},
+    ),
     "siglip2": BackboneCard(
         names={"siglip2-base": "vit_base_patch16_siglip_224.v2_webli"},
         repository="google/{name}-patch16-224",
