@@ -21,7 +21,11 @@ LabelColumn = Annotated[str | None, Option(help="A table's column of labels.")]
 # The flags of the commands that train.
 TrainingDevice = Annotated[str | None, Option(help="auto (the default), cpu, mps, cuda or cuda:N.")]
 BackboneName = Annotated[
-    str | None, Option(help="A timm name, dinov2-small (the default), -base, -large, or a file.")
+    str | None,
+    Option(
+        help="dinov2-small (the default), dinov2-base, siglip2-base, dinov3-small, a timm name, "
+        "hf-hub:OWNER/NAME, local-dir:FOLDER, an earlier run, or a weights file."
+    ),
 ]
 ArchitectureName = Annotated[
     str | None,

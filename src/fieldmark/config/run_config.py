@@ -29,7 +29,6 @@ from fieldmark.engine.runtime import RuntimeConfig
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.adapters import ADAPTERS
 from fieldmark.models.loading import BackboneInfo, resolve_backbone
-from fieldmark.models.names import is_file_name
 from fieldmark.options import field_names, parse_options
 from fieldmark.runs.config_file import config_text
 from fieldmark.runs.files import user_path
@@ -104,8 +103,9 @@ class RunConfig:
         identity = {key: value for key, value in values.items() if key not in _INCIDENTAL}
         identity |= {f"options.{key}": value for key, value in _non_legacy(self.options).items()}
         identity["digest of the photos or labels"] = photos
-        if is_file_name(self.model.backbone):
-            identity["digest of the weights"] = _digest_of(Path(identity.pop("backbone")))
+        if self.backbone.files:
+            del identity["backbone"]
+            identity["digest of the weights"] = " ".join(map(_digest_of, self.backbone.files))
         source = getattr(inspect.getmodule(self.method), "__file__", None)
         if self.method is None:
             identity["fixed by the user"] = sorted(self.explicit.keys() & {"backbone", *PLANNED})
@@ -127,7 +127,7 @@ class RunConfig:
 
 
 def resolve(overrides: Mapping[str, Any]) -> RunConfig:
-    """Fill in and check the result of `merge_overrides`. It reads no photo and downloads nothing.
+    """Fill in and check the result of `merge_overrides`. It reads no photo and fetches no weights.
 
     From the weakest to the strongest: the defaults, the recipe, the adapter, the method, the user.
     """

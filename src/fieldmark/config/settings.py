@@ -41,7 +41,9 @@ class DataConfig:
 class ModelConfig:
     """The backbone, and which of its weights are trained."""
 
-    backbone: str = option("dinov2-small", "a timm name, dinov2-*, or a weights file")
+    backbone: str = option(
+        "dinov2-small", "a short or timm name, hf-hub:OWNER/NAME, a run, or a file"
+    )
     architecture: str | None = option(None, "the model that a weights file is for")
     size: int | None = option(None, "the input's side in pixels; none: the weights' own")
     blocks: int | Literal["all"] = option("all", "tune only this many top blocks", at_least=0)

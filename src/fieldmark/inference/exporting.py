@@ -223,7 +223,7 @@ def _without_warnings() -> Iterator[None]:
 def _timm_arguments(backbone: Backbone) -> tuple[str, dict[str, Any]]:
     """The name and the arguments that build this backbone for its one input size."""
     architecture = describe(backbone.spec.architecture)
-    arguments = dict(architecture.arguments)
+    arguments = {**architecture.arguments, **backbone.spec.arguments}
     if getattr(backbone.model, "dynamic_img_size", False):
         arguments |= {"img_size": backbone.spec.size, "dynamic_img_size": False}
     elif architecture.config["fixed_input_size"]:
@@ -264,7 +264,8 @@ def _timm_config(bundle: ModelBundle) -> dict[str, Any]:
             "crop_mode": "squash" if inputs.resize == "squash" else "center",
             "mean": inputs.mean,
             "std": inputs.std,
-            **{key: source.get(key) for key in ("first_conv", "classifier", "license")},
+            **{key: source.get(key) for key in ("first_conv", "classifier")},
+            "license": backbone.origin.get("licence", source["license"]),
         },
     }
 

@@ -17,13 +17,13 @@ from fieldmark.evaluation.calibration import Calibration
 from fieldmark.models.loading import build_backbone
 from fieldmark.models.names import BackboneSpec
 from fieldmark.models.net import Net
+from fieldmark.models.weights import HEADER_KEY
 from fieldmark.options import parse_options
 from fieldmark.parts.front_door import FrontDoor
 from fieldmark.runs.files import check_format, write_bytes
 from fieldmark.runs.folder import IDENTITY, MODEL
 
 FORMAT = 2  # 1 has no prototypes and no held-out scores
-_HEADER_KEY = "fieldmark"
 _PROTOTYPES = "prototypes"
 # Fields of the calibration that the header stores under other keys.
 _STORED_KEYS = {"conformity_scores": "truths", "ood_scores": "familiarities"}
@@ -54,11 +54,13 @@ def write_model(path: Path, bundle: ModelBundle) -> None:
         "format": FORMAT,
         "method": bundle.method,
         "classes": bundle.classes,
-        "backbone": asdict(net.backbone.spec),
+        "backbone": net.backbone.spec.to_json(),
         "neck": None if net.neck is None else net.neck.config,
         "preprocessing": asdict(bundle.preprocessing),
         "calibration": {_STORED_KEYS.get(k, k): v for k, v in asdict(bundle.calibration).items()},
     }
+    if net.backbone.origin:
+        header["origin"] = net.backbone.origin
     tensors = net.state_dict()
     if bundle.prototypes is not None:
         tensors[_PROTOTYPES] = bundle.prototypes
@@ -66,7 +68,7 @@ def write_model(path: Path, bundle: ModelBundle) -> None:
         name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
-    write_bytes(path, save(weights, {_HEADER_KEY: json.dumps(header)}))
+    write_bytes(path, save(weights, {HEADER_KEY: json.dumps(header)}))
 
 
 def read_model(path: Path) -> ModelBundle:
@@ -74,7 +76,7 @@ def read_model(path: Path) -> ModelBundle:
     path = _model_file(path)
     try:
         with safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})[_HEADER_KEY])
+            header = json.loads((file.metadata() or {})[HEADER_KEY])
             check_format(path, header["format"], FORMAT)
             # Copies, so that the model outlives its file.
             weights = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
@@ -101,15 +103,6 @@ def read_model(path: Path) -> ModelBundle:
         ) from error
 
 
-def read_header(path: Path) -> dict[str, Any]:
-    """A model file's header without its weights; empty if the file is gone or unreadable."""
-    try:
-        with safe_open(path, "pt") as file:
-            return dict(json.loads(file.metadata()[_HEADER_KEY]))
-    except (SafetensorError, OSError, ValueError, LookupError, TypeError):
-        return {}
-
-
 def _model_file(path: Path) -> Path:
     if not path.exists():
         raise FieldmarkError(f"There is no model at {path}. Give a run folder or its {MODEL}.")
@@ -126,6 +119,7 @@ def _rebuild(header: dict[str, Any], weights: dict[str, Tensor]) -> ModelBundle:
     classes = tuple(map(str, header["classes"]))
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random state alone
         backbone = build_backbone(BackboneSpec(**header["backbone"]))
+    backbone.origin = dict(header.get("origin", {}))
     with torch.device("meta"):  # a damaged header's sizes must not allocate memory
         neck = None if header["neck"] is None else FrontDoor(**header["neck"])
         width = backbone.dim if neck is None else neck.config["out"]

@@ -36,6 +36,7 @@ class Backbone(nn.Module):
         has_map: Whether there is a spatial feature map, which `encode` needs.
         inputs: The `size`, `mean`, `std` and `interpolation` that the weights expect.
         source_head: The classifier from pre-training, or None.
+        origin: The `repository`, `revision` and `licence` of the weights; empty if unknown.
 
     Example:
         >>> features = backbone(images)  # (B, 3, H, W) -> (B, dim)
@@ -54,6 +55,7 @@ class Backbone(nn.Module):
         self.model: Any = model
         self.spec = spec
         self.inputs = spec.inputs
+        self.origin: dict[str, Any] = {}
         self.token_size = structure.token_size
         self.any_size = structure.any_size
         self.dim = structure.dim
@@ -205,7 +207,7 @@ class Backbone(nn.Module):
 
     def _derive(self, model: nn.Module, structure: ModelStructure) -> "Backbone":
         top = Backbone(model, structure, self.spec, self.source_head)
-        top.training = self.training
+        top.training, top.origin = self.training, self.origin
         return top
 
     def _to_map(self, images: Tensor, features: Tensor) -> Callable[[Tensor], Tensor]:

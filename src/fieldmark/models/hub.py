@@ -1,17 +1,26 @@
 """Pretrained weights from the Hugging Face hub, cache first."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import (
+    constants,
     get_hf_file_metadata,
     hf_hub_download,
     hf_hub_url,
+    metadata_load,
     try_to_load_from_cache,
 )
-from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
 
 from fieldmark.errors import FieldmarkError
+from fieldmark.models.names import HUB
+
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+CONFIG, _CARD = "config.json", "README.md"
 
 
 def fetch(name: str, repository: str, filenames: Sequence[str]) -> Path:
@@ -31,10 +40,51 @@ def fetch(name: str, repository: str, filenames: Sequence[str]) -> Path:
     raise unavailable(name, repository, FileNotFoundError(f"it has no {filenames[0]}"))
 
 
+def fetch_config(name: str, repository: str) -> Path:
+    """A repository's config. The first download also brings its model card, for the licence."""
+    is_new = not isinstance(try_to_load_from_cache(repository, CONFIG), str)
+    path = fetch(name, repository, [CONFIG])
+    if is_new:
+        with suppress(FieldmarkError):  # it need not have one
+            fetch(name, repository, [_CARD])
+    return path
+
+
+def card_licence(repository: str) -> str | None:
+    """The licence in the cached model card, if it states one."""
+    if isinstance(path := try_to_load_from_cache(repository, _CARD), str):
+        with suppress(Exception):  # YAML's errors, or a header that is no table
+            card = metadata_load(path) or {}
+            return str(card.get("license_name") or card["license"])
+    return None
+
+
+def origin(repository: str, licence: str | None) -> dict[str, Any]:
+    """The record of a download, with the commit that the cache serves."""
+    folder = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+    head = folder / "refs" / "main"
+    revision = head.read_text(encoding="utf-8").strip() if head.is_file() else None
+    return {"repository": repository, "revision": revision, "licence": licence}
+
+
+def is_non_commercial(licence: str) -> bool:
+    """Judged by its name. The last two are research licences of weights in timm."""
+    return bool(re.search(r"\bnc\b|non-?commercial|apple-amlr|seer-license", licence.lower()))
+
+
 def unavailable(name: str, source: str, error: Exception) -> FieldmarkError:
+    if isinstance(error, GatedRepoError):
+        return FieldmarkError(
+            f"The weights of {name} are in a gated repository. Ask for access on the Hugging Face "
+            f"page of {source}, then log in with `hf auth login` or set HF_TOKEN."
+        )
+    local = (
+        "a copy of the repository: --backbone local-dir:FOLDER"
+        if name.startswith(HUB)
+        else f"a weights file: --backbone FILE --architecture {name}"
+    )
     cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
     return FieldmarkError(
         f"The weights of {name} are not cached and could not be downloaded from {source} "
-        f"({cause}). Run once with network access, or give a weights file: "
-        f"--backbone FILE --architecture {name}."
+        f"({cause}). Run once with network access, or give {local}."
     )

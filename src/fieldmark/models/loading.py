@@ -22,6 +22,7 @@ from fieldmark.models import hub
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.cards import default_recipe, find_card, short_names
 from fieldmark.models.names import (
+    LOCAL_DIR,
     Architecture,
     BackboneSpec,
     InputConfig,
@@ -29,9 +30,11 @@ from fieldmark.models.names import (
     canonical_name,
     describe,
     is_file_name,
+    local_path,
     tagged_names,
     with_prefix,
 )
+from fieldmark.models.saved import SavedBackbone, as_description_error, find_saved
 from fieldmark.models.self_supervised import FORMATS, detect_format
 from fieldmark.models.structure import has_attention_blocks, trace_structure
 from fieldmark.models.weights import StateDict, adapt_state_dict, read_state_dict
@@ -52,41 +55,51 @@ class BackboneInfo:
     inputs: InputConfig
     recipe: Mapping[str, Any]  # default run settings
     larger: str | None  # the name of the family's next size
+    files: tuple[Path, ...]  # the local files that hold it, if it is not a download
+    licence: str | None
 
 
 def load_backbone(
     name: str, *, architecture: str | None = None, size: int | None = None, pretrained: bool = True
 ) -> Backbone:
-    """Load a timm name, a card's short name, or a file with its `architecture`, in eval mode."""
-    name, spec = _check_request(name, architecture, size, pretrained)
+    """Load any name that `--backbone` takes, in eval mode. A plain file needs `architecture`."""
+    name, spec, saved = _check_request(name, architecture, size, pretrained)
     if not pretrained:
         return _wrap_model(*_create_model(spec))
-    if is_file_name(name):
-        return _from_file(Path(name), spec.architecture, size)
-    if repository := describe(name).repository:
-        return _from_file(hub.fetch(name, repository, ["model.safetensors"]), name, size)
-    return _from_timm(spec)
+    if saved:
+        backbone = _from_saved(saved, spec)
+    elif is_file_name(name):
+        backbone = _from_file(Path(name), spec.architecture, size)
+    elif repository := describe(name).repository:
+        backbone = _from_file(hub.fetch(name, repository, ["model.safetensors"]), name, size)
+    else:
+        backbone = _from_timm(spec)
+    backbone.origin = _origin(name, saved)
+    return backbone
 
 
 def build_backbone(spec: BackboneSpec) -> Backbone:
     """The architecture, for a caller that loads its state dict. Reads no file and no network."""
     name = canonical_architecture(str(spec.architecture))
-    backbone = _wrap_model(*_create_model(_make_spec(name, spec.size), skip_init=True))
+    plain = replace(spec, architecture=name, size=_make_spec(name, spec.size).size, patches=False)
+    backbone = _wrap_model(*_create_model(plain, skip_init=True))
     return (spec.patches and backbone.with_patches()) or backbone
 
 
 def resolve_backbone(
     name: str, *, architecture: str | None = None, size: int | None = None, pretrained: bool = True
 ) -> BackboneInfo:
-    """Describe what `load_backbone` would give, with no download, real model or random draw.
+    """Describe what `load_backbone` would give, with no weights downloaded or random draw.
 
     It raises the same errors, except for a failed download and a size that only a forward pass
     shows to be wrong. Results are cached; a weights file is read again once it has changed.
     """
     file_version = None
-    if is_file_name(name):
+    if is_file_name(name) or name.startswith(LOCAL_DIR) or local_path(name).is_dir():
         name = canonical_name(name)
-        file_version = file_status(Path(name))
+        path = local_path(name)
+        files = (path, *(path / each for each in (hub.CONFIG, *hub.WEIGHTS)))
+        file_version = tuple(map(file_status, files))
     info = _resolve(name, architecture, size, pretrained, file_version)
     return replace(info, recipe=dict(info.recipe))  # the caller's own copy
 
@@ -95,8 +108,14 @@ def resolve_backbone(
 def _resolve(
     name: str, architecture: str | None, size: int | None, pretrained: bool, file_version: object
 ) -> BackboneInfo:
-    name, spec = _check_request(name, architecture, size, pretrained)
-    if pretrained and is_file_name(name):
+    name, spec, saved = _check_request(name, architecture, size, pretrained)
+    if saved:
+        with torch.device("meta"), as_description_error(name):
+            model, spec = _create_model(spec)
+        if pretrained and saved.files:
+            with torch.device("meta"):
+                _fit_saved(saved, spec, saved.read_weights())
+    elif pretrained and is_file_name(name):
         weights, detected, classes = _read_file(Path(name), spec.architecture)
         with torch.device("meta"):
             model, spec = _create_model(_make_spec(detected, size), num_classes=classes)
@@ -105,28 +124,52 @@ def _resolve(
         with torch.device("meta"):
             model, spec = _create_model(spec)
     # The tag in a file's architecture gives its normalisation, not how the file was trained.
-    trained_as = spec.architecture if architecture is None else spec.architecture.partition(".")[0]
+    is_named = architecture is None and saved is None
+    trained_as = spec.architecture if is_named else spec.architecture.partition(".")[0]
+    recipe = dict(default_recipe(trained_as, has_attention_blocks(model)))
+    if saved:
+        recipe |= saved.preprocessing
+        if spec.size != saved.spec.size:
+            recipe.pop("decode_side", None)
     return BackboneInfo(
         name=name,
         spec=spec,
         inputs=spec.inputs,
-        recipe=default_recipe(trained_as, has_attention_blocks(model)),
+        recipe=recipe,
         larger=find_card(name).larger.get(name),
+        files=saved.files if saved else (Path(name),) if is_file_name(name) else (),
+        licence=_origin(name, saved).get("licence") if pretrained else None,
     )
+
+
+def _origin(name: str, saved: SavedBackbone | None) -> dict[str, Any]:
+    if saved or is_file_name(name):
+        return dict(saved.origin) if saved else {}
+    known = describe(name)
+    licence = known.config["license"]
+    if repository := known.repository or known.config["hf_hub_id"]:
+        return hub.origin(repository, licence)
+    return {"repository": known.config["url"], "revision": None, "licence": licence}
 
 
 def _check_request(
     name: str, architecture: str | None, size: int | None, pretrained: bool
-) -> tuple[str, BackboneSpec]:
-    """The canonical name and the requested spec. Refuses what it can before any download."""
+) -> tuple[str, BackboneSpec, SavedBackbone | None]:
+    """The canonical name and the requested spec. Refuses what it can before weights are fetched."""
     name = canonical_name(name)
+    if saved := find_saved(name):
+        own = saved.spec.architecture
+        if architecture and canonical_architecture(architecture) != own:
+            raise FieldmarkError(f"{name} says that it holds a {own}. Leave --architecture out.")
+        size = _make_spec(own, saved.spec.size if size is None else size).size
+        return name, replace(saved.spec, size=size), saved
     if is_file_name(name):
         if not architecture:
             raise FieldmarkError(
                 f"{name}: a weights file does not say which model it is for. "
                 "Add --architecture NAME, such as --architecture resnet50."
             )
-        return name, _make_spec(canonical_architecture(architecture), size)
+        return name, _make_spec(canonical_architecture(architecture), size), None
     if architecture and canonical_architecture(architecture) != name:
         raise FieldmarkError(
             f"--architecture is for a weights file, and {name} is not one. Leave it out."
@@ -140,14 +183,14 @@ def _check_request(
             f"Choose {truncate_list(others, 3) or 'another backbone'}, or give a weights file: "
             f"--backbone FILE --architecture {name}."
         )
-    return name, spec
+    return name, spec, None
 
 
 def _from_timm(spec: BackboneSpec) -> Backbone:
     name, config = spec.architecture, describe(spec.architecture).config
     if config["hf_hub_id"] and not config["hf_hub_filename"]:
         # timm would ask the hub even for a cached file.
-        path = hub.fetch(name, config["hf_hub_id"], ["model.safetensors", "pytorch_model.bin"])
+        path = hub.fetch(name, config["hf_hub_id"], hub.WEIGHTS)
         source = {"file": str(path), "custom_load": False}
         try:
             model, spec = _create_model(
@@ -171,11 +214,36 @@ def _from_file(path: Path, architecture: str, size: int | None) -> Backbone:
     weights, name, classes = _read_file(path, architecture)
     model, spec = _create_model(_make_spec(name, size), skip_init=True, num_classes=classes)
     model.load_state_dict(adapt_state_dict(model, weights, path, name))
-    is_projection = not _is_label_set(classes) and any(
-        describe(other).config["num_classes"] == classes
+    return _wrap_model(model, spec, has_classifier=_is_classifier(name, classes))
+
+
+def _from_saved(saved: SavedBackbone, spec: BackboneSpec) -> Backbone:
+    model, spec, weights = _fit_saved(saved, spec, saved.read_weights())
+    model.load_state_dict(weights)
+    classes = _head_outputs(weights, spec.architecture)
+    return _wrap_model(model, spec, has_classifier=_is_classifier(spec.architecture, classes))
+
+
+def _fit_saved(
+    saved: SavedBackbone, spec: BackboneSpec, weights: StateDict
+) -> tuple[Any, BackboneSpec, StateDict]:
+    """An uninitialised model, its spec, and `weights` made to fit it."""
+    with as_description_error(saved.name):
+        if classes := _head_outputs(weights, spec.architecture):
+            model, spec = _create_model(spec, skip_init=True, num_classes=classes)
+        else:  # as `build_backbone` does; some models lose more layers with `num_classes=0`
+            model, spec = _create_model(spec, skip_init=True)
+            model.reset_classifier(0)
+    remedy = "Download or copy it again."
+    return model, spec, adapt_state_dict(model, weights, saved.name, spec.architecture, remedy)
+
+
+def _is_classifier(name: str, outputs: int) -> bool:
+    is_projection = not _is_label_set(outputs) and any(
+        describe(other).config["num_classes"] == outputs
         for other in tagged_names(describe(name).timm_name)
     )
-    return _wrap_model(model, spec, has_classifier=classes > 0 and not is_projection)
+    return outputs > 0 and not is_projection
 
 
 def _read_file(path: Path, name: str) -> tuple[StateDict, str, int]:
@@ -191,9 +259,13 @@ def _read_file(path: Path, name: str) -> tuple[StateDict, str, int]:
         weights = architecture.checkpoint_format.extract_encoder(weights)
     if remap := find_card(name).remap:
         weights = remap(weights)
-    heads = architecture.config["classifier"]
+    return weights, name, _head_outputs(weights, name)
+
+
+def _head_outputs(weights: StateDict, name: str) -> int:
+    heads = describe(name).config["classifier"]
     head = weights.get(f"{heads[0] if isinstance(heads, tuple | list) else heads}.weight")
-    return weights, name, len(head) if head is not None and head.ndim else 0
+    return len(head) if head is not None and head.ndim else 0
 
 
 def _is_label_set(outputs: int) -> bool:
@@ -230,7 +302,7 @@ def _create_model(
     `skip_init` may leave parameters uninitialised, for a caller that loads all of them.
     """
     architecture = describe(spec.architecture)
-    settings = {**architecture.arguments, **arguments}
+    settings = {**architecture.arguments, **spec.arguments, **arguments}
     if skip_init and _timm_module(architecture) in _CAN_SKIP_INIT:
         settings["weight_init"] = "skip"
     if _timm_module(architecture) in _RESIZABLE_VITS:

@@ -1,9 +1,12 @@
 """The names of backbones and architectures, and what they stand for."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from inspect import signature
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import timm
 
@@ -12,6 +15,7 @@ from fieldmark.models.cards import short_names
 from fieldmark.models.self_supervised import DEFAULT_INPUTS, FORMATS, CheckpointFormat
 
 WEIGHTS_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".pth.tar", ".ckpt")
+HUB, LOCAL_DIR = "hf-hub:", "local-dir:"  # timm's prefixes for a repository and for a folder
 
 
 @dataclass(frozen=True)
@@ -21,10 +25,40 @@ class BackboneSpec:
     architecture: str  # as `canonical_architecture` gives it
     size: int
     patches: bool = False  # the patch tokens' mean follows the class token in the feature
+    # Where a repository or a run differs from the architecture's own:
+    arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)  # for timm
+    input_overrides: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        # They come from files, and those of `create_model` itself would have it open others.
+        for key in self.arguments:
+            if key in signature(timm.create_model).parameters or key.startswith("pretrained"):
+                raise FieldmarkError(f"'{key}' is not an argument of an architecture.")
 
     @property
     def inputs(self) -> "InputConfig":
-        return replace(describe(self.architecture).inputs, size=self.size)
+        own = describe(self.architecture).inputs
+        return replace(own, size=self.size, **_input_fields(self.input_overrides))
+
+    def with_inputs(self, stated: Mapping[str, Any]) -> Self:
+        """With the mean, deviation and interpolation in `stated`, where it has others."""
+        own, given = describe(self.architecture).inputs, _input_fields(stated)
+        return replace(self, input_overrides={k: v for k, v in given.items() if v != vars(own)[k]})
+
+    def to_json(self) -> dict[str, Any]:
+        """Without empty overrides, which older readers do not know."""
+        return {key: value for key, value in vars(self).items() if value != {}}
+
+
+def _input_fields(stated: Mapping[str, Any]) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        key: tuple(map(float, stated[key])) for key in ("mean", "std") if key in stated
+    }
+    if any(len(channels) != 3 for channels in fields.values()):
+        raise ValueError("its pictures do not have three channels")
+    if "interpolation" in stated:
+        fields["interpolation"] = stated["interpolation"]
+    return fields
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,17 +84,57 @@ class Architecture:
 
 
 def canonical_name(name: str) -> str:
-    """Check a backbone's name without loading it: a file's absolute path, or the full name."""
+    """Check a backbone's name without loading it: the full name, or an absolute path."""
+    if name.startswith((HUB, "hf_hub:")):
+        return _hub_name(name)
+    path = local_path(name)
+    if name.startswith(LOCAL_DIR):
+        return f"{LOCAL_DIR}{path}"
     if not is_file_name(name):
-        return canonical_architecture(name)
-    path = Path(name).expanduser().absolute()
+        try:
+            return canonical_architecture(name)
+        except FieldmarkError:  # a name comes before a folder that is called the same
+            if not (name and path.is_dir()):
+                raise
+        return _folder_name(path)
     if not path.is_file():
         raise FieldmarkError(f"{path}: there is no such weights file. Check the path.")
     return str(path)
 
 
+def local_path(name: str) -> Path:
+    """Where `name` is, if it is a file or a folder."""
+    path = Path(name.removeprefix(LOCAL_DIR))
+    with suppress(RuntimeError):  # "~name" of no user
+        path = path.expanduser()
+    return path.absolute()
+
+
 def is_file_name(name: str) -> bool:
-    return name.lower().endswith(WEIGHTS_SUFFIXES)
+    return name.lower().endswith(WEIGHTS_SUFFIXES) and not name.startswith((HUB, LOCAL_DIR))
+
+
+def _hub_name(name: str) -> str:
+    """The name that fieldmark or timm has for this repository, if one of them has any."""
+    repository = name.partition(":")[2].strip()
+    if not re.fullmatch(r"[\w.-]+/[\w.-]+", repository):
+        raise FieldmarkError(f"'{name}' names no repository. Give {HUB}OWNER/NAME.")
+    for short, card in short_names().items():
+        if card.repository and card.repository.format(name=short) == repository:
+            return short
+    owner, _, model = repository.partition("/")
+    is_registered = owner == "timm" and model in timm.list_pretrained()
+    return model if is_registered else HUB + repository
+
+
+def _folder_name(folder: Path) -> str:
+    if (folder / "config.json").is_file():
+        return f"{LOCAL_DIR}{folder}"
+    if not (folder / "model.safetensors").is_file():
+        raise FieldmarkError(
+            f"{folder} holds no model.safetensors. Give --backbone the folder of a finished run."
+        )
+    return str(folder / "model.safetensors")
 
 
 def canonical_architecture(name: str) -> str:
@@ -122,7 +196,8 @@ def _timm_name(typed: str, as_given: str) -> str:
         nearest = suggest(typed_architecture, [*short_names(), *architectures])
         raise FieldmarkError(
             f"Unknown backbone '{as_given}'.{nearest} Give a timm name, "
-            f"{', '.join(short_names())}, or a weights file ({', '.join(WEIGHTS_SUFFIXES)})."
+            f"{', '.join(short_names())}, {HUB}OWNER/NAME, a run folder, "
+            f"or a weights file ({', '.join(WEIGHTS_SUFFIXES)})."
         )
     architecture = architectures[typed_architecture]
     if not tag:

@@ -1,5 +1,6 @@
 """Read a weights file without running code from it, and match its tensors to a model."""
 
+import json
 import re
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
@@ -13,7 +14,7 @@ from warnings import catch_warnings
 from zipfile import ZipFile, is_zipfile
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
@@ -22,9 +23,19 @@ from fieldmark.errors import FieldmarkError, truncate_list
 
 StateDict = dict[str, Tensor]
 
+HEADER_KEY = "fieldmark"  # in the metadata of a model file of fieldmark's own
 _WRAPPERS = ("state_dict", "model", "model_state_dict")
 # What DistributedDataParallel, torch.compile and Lightning modules put before every key.
 _PREFIXES = ("module", "_orig_mod", "model", "net", "backbone")
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """A model file's header without its weights; empty if the file is gone or unreadable."""
+    try:
+        with safe_open(path, "pt") as file:
+            return dict(json.loads(file.metadata()[HEADER_KEY]))
+    except (SafetensorError, OSError, ValueError, LookupError, TypeError):
+        return {}
 
 
 def read_state_dict(path: Path, dropped: str | None = None) -> StateDict:
@@ -93,7 +104,13 @@ def _code_in(path: Path, error: Exception) -> str | None:
     return None
 
 
-def adapt_state_dict(model: Any, weights: StateDict, path: Path, architecture: str) -> StateDict:
+def adapt_state_dict(
+    model: Any,
+    weights: StateDict,
+    source: Path | str,
+    architecture: str,
+    remedy: str = "Give the --architecture that these weights were trained with.",
+) -> StateDict:
     """`weights` with exactly the keys and shapes of `model`, or an error that lists the others."""
     wanted = model.state_dict()
     # Older files have no such counter, and it has no effect at the default momentum.
@@ -103,10 +120,7 @@ def adapt_state_dict(model: Any, weights: StateDict, path: Path, architecture: s
     if problems := _mismatches(weights, wanted):
         weights = _convert_with_timm(weights, model)
         if _mismatches(weights, wanted):
-            raise FieldmarkError(
-                f"{path} does not fit {architecture} ({problems}). "
-                "Give the --architecture that these weights were trained with."
-            )
+            raise FieldmarkError(f"{source} does not fit {architecture} ({problems}). {remedy}")
     return weights
 
 

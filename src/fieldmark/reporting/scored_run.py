@@ -6,7 +6,7 @@ from typing import Any
 
 from fieldmark.analysis.errors import RunPredictions
 from fieldmark.evaluation.calibration import Calibration
-from fieldmark.inference.model_file import read_header
+from fieldmark.models.weights import read_header
 from fieldmark.runs.outputs import ScoredSplit
 from fieldmark.runs.run import Run
 

@@ -135,7 +135,7 @@ class Run:
 
         A kept epoch shows that a fine-tuning won, and the model file names that stage's method.
         """
-        from fieldmark.inference.model_file import read_header
+        from fieldmark.models.weights import read_header
 
         tuned = {row["stage"] for row in self.history if "loss" in row}
         is_tuned = bool(self.metrics.get("kept_epoch"))

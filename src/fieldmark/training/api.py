@@ -34,7 +34,8 @@ def train(
         data: Class folders, a label table or a benchmark's folder, unless `config` names them.
         out: The run folder.
         method: A method's name, FILE.py:Class or a class. By default `auto`.
-        backbone: A backbone's name or a weights file. By default dinov2-small.
+        backbone: A short name such as siglip2-base, a timm name, hf-hub:OWNER/NAME,
+            local-dir:FOLDER, an earlier run or a weights file. By default dinov2-small.
         config: A TOML file of settings, such as an earlier run's config.toml.
         overwrite: Replace a different run in `out`.
         quiet: Log nothing.

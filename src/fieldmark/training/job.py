@@ -13,7 +13,8 @@ from fieldmark.data.cache import ArrayCache
 from fieldmark.data.dataset import Splits
 from fieldmark.data.digests import digest_of_splits
 from fieldmark.engine.runtime import Runtime, launch
-from fieldmark.errors import require
+from fieldmark.errors import FieldmarkError, require
+from fieldmark.models.hub import is_non_commercial
 from fieldmark.progress import Callback, logger
 from fieldmark.runs.folder import MODEL, REPORT, RunFolder
 from fieldmark.runs.run import Run
@@ -41,6 +42,10 @@ class TrainingJob:
         """Train, resume, or find the run finished."""
         if self.config.output.tensorboard:
             require("research", "The setting tensorboard", "tensorboard")
+        if (self.out / MODEL).resolve() in map(Path.resolve, self.config.backbone.files):
+            raise FieldmarkError(
+                f"The run would replace its own backbone in {self.out}. Give another --out."
+            )
         launch(self.config.runtime, self._run_process)
         return Run(self.out)
 
@@ -76,6 +81,11 @@ class TrainingJob:
         if runtime.on_main(folder.is_done):
             logger.info(f"{self.out} already holds this run, finished.")
             return
+        if (licence := config.backbone.licence) and is_non_commercial(licence):
+            logger.warning(
+                f"Note: the licence of {config.backbone.name} ({licence}) forbids commercial use. "
+                "Read it before you share or sell this model."
+            )
         splits, record = drop_unreadable(splits, survey, config.data.skip_unreadable)
 
         def array_cache(share: float) -> ArrayCache:
@@ -123,6 +133,8 @@ class TrainingJob:
             "training_seconds": training_seconds,
             "kept_epoch": result.kept_epoch,
         }
+        if origin := result.net.backbone.origin:
+            metrics["origin"] = origin
         context.folder.finish(metrics | scores)
 
     def _write_report(self) -> None:
