@@ -42,6 +42,16 @@ def preprocessing_of(backbone):
     return Preprocessing(**vars(backbone.inputs), decode_side=side, resize="squash", eval_crop=1)
 
 
+def test_dinov2_takes_a_state_dict_of_the_installed_transformers(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    shrink(monkeypatch, "dinov2")
+    config = transformers.Dinov2Config(**SMALL, image_size=28, patch_size=14)
+    reference, images = randomised(transformers.Dinov2Model(config)), IMAGES[..., :28, :28]
+    torch.save(reference.state_dict(), path := tmp_path / "dinov2.pth")
+    backbone = load_backbone(str(path), architecture="dinov2-small", size=28)
+    assert_close(backbone(images), reference(images).pooler_output, atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize("whole", [True, False])
 def test_siglip_keys_give_the_features_of_transformers(tmp_path, monkeypatch, whole):
     transformers = pytest.importorskip("transformers")

@@ -55,6 +55,8 @@ def _remap_dinov2(weights: StateDict) -> StateDict:
         r"^encoder\.layer": "blocks",
         r"attention\.output\.dense": "attn.proj",
         r"attention\.attention\.([qkv])(uery|ey|alue)": r"attn.\1_proj",
+        r"attention\.([qkv]_proj)": r"attn.\1",  # these two since transformers 5
+        r"attention\.o_proj": "attn.proj",
         r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
         r"^layernorm": "norm",
     }
