@@ -131,3 +131,9 @@ def test_in_bf16_the_slow_first_pass_of_a_shape_is_not_taken_for_the_pace(monkey
     monkeypatch.setattr("fieldmark.training.auto.cost_model.time", timer)
     runtime = SimpleNamespace(device=torch.device("cpu"), bf16=True, autocast=nullcontext)
     assert measure_speed(backbone, 2, 16, runtime)[:3] == (1, 1, 1)
+
+
+@pytest.mark.parametrize(("pinned", "views"), [({}, 0), ({"cached_views": 2}, 2)])
+def test_a_backbone_that_cannot_be_split_gets_no_fixed_views_unless_asked(pinned, views):
+    candidates = make_candidates("convnext_tiny", None, 224, pinned, can_split=False)
+    assert {candidate.cached_views for candidate in candidates} == {views}

@@ -49,7 +49,9 @@ class BudgetScheduler:
         pinned = {k: v for k, v in pinned.items() if k in ("backbone", *PLANNED)}
         info = config.backbone
         self.planner = Planner(
-            candidates=make_candidates(info.name, info.larger, info.inputs.size, pinned),
+            candidates=make_candidates(
+                info.name, info.larger, info.inputs.size, pinned, backbone.can_split
+            ),
             cost=cost,
             speed_of=lambda candidate: speed(candidate.backbone, candidate.size, candidate.blocks),
             seconds_left=self.seconds_left,

@@ -28,7 +28,7 @@ class PlannedStage(NamedTuple):
 
 
 def make_candidates(
-    backbone: str, larger: str | None, size: int, pinned: Mapping[str, Any]
+    backbone: str, larger: str | None, size: int, pinned: Mapping[str, Any], can_split: bool = True
 ) -> list[Candidate]:
     """From the cheapest up. `pinned` is what the user gave, and holds for all of them."""
     candidates = [
@@ -42,6 +42,8 @@ def make_candidates(
         replace(last, backbone=larger or backbone),
     ]
     fixed = {key: value for key, value in pinned.items() if hasattr(last, key)}
+    if not can_split:  # every step runs all blocks, so fixed views would save no time
+        fixed.setdefault("cached_views", 0)
     if "epochs" in fixed:
         fixed["epochs"] = range(fixed["epochs"], fixed["epochs"] + 1)
     return list(dict.fromkeys(replace(each, **fixed) for each in candidates))
