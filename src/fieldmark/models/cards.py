@@ -29,7 +29,7 @@ class BackboneCard:
     dropped: str | None = None  # a regular expression for a weights file's keys to leave unread
     remap: Callable[[StateDict], StateDict] | None = None  # a weights file's keys -> timm's
     recipe: Mapping[str, Any] | None = None  # default run settings
-    cnn_only: bool = False  # members with attention blocks get TRANSFORMER_RECIPE instead
+    recipe_is_for_cnns: bool = False  # members with attention blocks get TRANSFORMER_RECIPE instead
 
 
 def _rename(weights: StateDict, renames: Mapping[str, str]) -> StateDict:
@@ -131,7 +131,7 @@ CARDS = {
     # Weights from timm's training procedures A1 to A3 have several times the norm of
     # torchvision's, so they need larger learning rates.
     "timm-a1-a3": BackboneCard(
-        pattern=r"\.a(1h?|2|3)_", recipe={"lr": 1e-3, "head_lr": 1e-2}, cnn_only=True
+        pattern=r"\.a(1h?|2|3)_", recipe={"lr": 1e-3, "head_lr": 1e-2}, recipe_is_for_cnns=True
     ),
 }
 
@@ -150,6 +150,6 @@ def find_card(name: str) -> BackboneCard:
 def default_recipe(name: str, is_transformer: bool) -> Mapping[str, Any]:
     """The default run settings for the weights called `name`."""
     card = find_card(name)
-    if card.recipe is None or (card.cnn_only and is_transformer):
+    if card.recipe is None or (card.recipe_is_for_cnns and is_transformer):
         return TRANSFORMER_RECIPE if is_transformer else CNN_RECIPE
     return card.recipe

@@ -24,7 +24,7 @@ class BackboneSpec:
 
     architecture: str  # as `canonical_architecture` gives it
     size: int
-    patches: bool = False  # the patch tokens' mean follows the class token in the feature
+    patches: bool = False  # whether the feature is the class token joined with the mean patch
     # Where a repository or a run differs from the architecture's own:
     arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)  # for timm
     input_overrides: Mapping[str, Any] = field(default_factory=dict, hash=False)
