@@ -50,7 +50,7 @@ def save(name: str, figures: dict[str, Any]) -> None:
         "torch": torch.__version__,
     }
     rounded = json.loads(json.dumps(figures), parse_float=lambda text: float(f"{float(text):.4g}"))
-    describe = ["git", "describe", "--always", "--dirty"]
+    describe = ["git", "describe", "--always"]
     commit = subprocess.run(describe, cwd=FOLDER.parent, capture_output=True, text=True).stdout
     text = json.dumps({"machine": machine, "commit": commit.strip(), **rounded}, indent=1)
     FOLDER.mkdir(exist_ok=True)
