@@ -148,7 +148,6 @@ def budgets() -> str:
                     "Training": f"{record['training_seconds']:,.0f} s",
                     "Peak memory": f"{record['peak_mb'] / 1000:.1f} GB",
                     "Shipped model": shipped_model(record),
-                    "Processor": processor(record),
                 }
             )
     return markdown(rows, *records)
