@@ -1,6 +1,5 @@
 """`RunConfig`: every setting of a run, resolved and checked."""
 
-import hashlib
 import inspect
 import json
 from collections.abc import Mapping
@@ -22,7 +21,7 @@ from fieldmark.config.settings import (
     OutputConfig,
     TransformConfig,
 )
-from fieldmark.data.digests import FileDigest
+from fieldmark.data.digests import FileDigest, json_digest
 from fieldmark.data.views import Preprocessing, default_decode_side
 from fieldmark.engine.optimiser import OptimConfig
 from fieldmark.engine.runtime import RuntimeConfig
@@ -94,6 +93,10 @@ class RunConfig:
         settings = {key: value for key, value in self.settings().items() if key not in planned}
         return config_text(settings, asdict(options or self.options))
 
+    def pinned_keys(self) -> set[str]:
+        """The settings that auto would choose, had the user not given them."""
+        return self.explicit.keys() & {"backbone", *PLANNED}
+
     def identity(self, photos: str) -> dict[str, Any]:
         """All that decides the run's result, given `digest_of_splits` of its photos.
 
@@ -108,7 +111,7 @@ class RunConfig:
             identity["digest of the weights"] = " ".join(map(_digest_of, self.backbone.files))
         source = getattr(inspect.getmodule(self.method), "__file__", None)
         if self.method is None:
-            identity["fixed by the user"] = sorted(self.explicit.keys() & {"backbone", *PLANNED})
+            identity["fixed by the user"] = sorted(self.pinned_keys())
         elif self.general.method not in BUILT_IN and source:
             identity["method"] = self.method.__qualname__
             identity["digest of the method's code"] = _digest_of(Path(source))
@@ -117,9 +120,7 @@ class RunConfig:
     def fingerprint(self, photos: str) -> str:
         """A digest of the `identity`. Runs and a study's cells with equal ones are the same."""
         # A default of 10 and a given 10.0 are one value.
-        identity = json.loads(json.dumps(self.identity(photos)), parse_int=float)
-        text = json.dumps(identity, sort_keys=True)
-        return hashlib.sha256(text.encode()).hexdigest()
+        return json_digest(json.loads(json.dumps(self.identity(photos)), parse_int=float))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A method from the user's own file has to be imported anew in another process.

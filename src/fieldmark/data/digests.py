@@ -1,6 +1,7 @@
 """Digests of files' content, by which photos, weights and runs are recognised."""
 
 import hashlib
+import json
 import stat
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple
@@ -37,6 +38,10 @@ def digest_of_splits(splits: Iterable[Iterable[Sample]], digests: Mapping[str, s
             digest.update(ascii((astuple(sample), digests[sample.path])).encode())
         digest.update(b"\n")
     return digest.hexdigest()
+
+
+def json_digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def file_status(path: Path) -> tuple[int, ...] | None:

@@ -1,6 +1,5 @@
 """A study's folder: whose it is, its lock, and its JSON records."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -79,7 +78,3 @@ class StudyFolder:
 def file_name(words: str, digest: str) -> str:
     """The words for people to read, and enough of the digest to be unique."""
     return f"{re.sub(r'[^a-z0-9]+', '-', words.lower())[:40].strip('-')}-{digest[:12]}"
-
-
-def json_digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

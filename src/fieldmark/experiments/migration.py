@@ -11,9 +11,9 @@ from functools import lru_cache
 from typing import Any
 
 from fieldmark.config.run_config import RunConfig
-from fieldmark.data.digests import digest_of_splits
+from fieldmark.data.digests import digest_of_splits, json_digest
 from fieldmark.errors import FieldmarkError
-from fieldmark.experiments.folder import StudyFolder, file_name, json_digest
+from fieldmark.experiments.folder import StudyFolder, file_name
 from fieldmark.experiments.grid import Cell
 from fieldmark.experiments.photos import StudyPhotos
 from fieldmark.experiments.search import Search

@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from fieldmark.algorithms.probe import Probe
 from fieldmark.config.run_config import RunConfig
+from fieldmark.data.digests import json_digest
 from fieldmark.errors import DivergenceError
-from fieldmark.experiments.folder import StudyFolder, file_name, json_digest
+from fieldmark.experiments.folder import StudyFolder, file_name
 from fieldmark.experiments.grid import Cell
 from fieldmark.progress import Callback
 from fieldmark.training.job import TrainingJob

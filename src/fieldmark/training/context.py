@@ -66,9 +66,8 @@ class RunContext:
         if blocks == 0:
             return self.encoder(config, backbone), top
         key = replace(backbone.spec, patches=False), "below the top blocks", blocks
-        stores = (
-            self.runtime.device.type != "cuda"
-        )  # it computes a view sooner than a disk takes it
+        # A GPU computes a view sooner than a disk takes it.
+        stores = self.runtime.device.type != "cuda"
         return Encoder(frozen, key=key, stores=stores, **self._encoding(config)), top
 
     def _encoding(self, config: RunConfig) -> dict[str, Any]:

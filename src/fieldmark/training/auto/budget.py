@@ -7,7 +7,6 @@ from functools import cache, lru_cache
 from itertools import takewhile
 
 from fieldmark import progress
-from fieldmark.config.auto import PLANNED
 from fieldmark.config.run_config import RunConfig
 from fieldmark.data.cache import decode_cached
 from fieldmark.data.dataset import Splits
@@ -45,8 +44,7 @@ class BudgetScheduler:
         self.planned: list[PlannedStage] = []  # the stages last added, with their estimates
         self._backbone = lru_cache(maxsize=1)(self._load)
         speed = cache(self._measure)
-        pinned = {k: v for k, v in config.settings().items() if k in config.explicit}
-        pinned = {k: v for k, v in pinned.items() if k in ("backbone", *PLANNED)}
+        pinned = {k: v for k, v in config.settings().items() if k in config.pinned_keys()}
         info = config.backbone
         self.planner = Planner(
             candidates=make_candidates(
