@@ -35,7 +35,7 @@ def header_score(cells: list[str], chosen: dict[str, str | None]) -> tuple[int, 
 
     Rows that name both rank equally, so that the first of them wins.
     """
-    named = sum(bool(_candidates(cells, role, chosen[role])) for role in ("image", "label"))
+    named = sum(bool(matching_columns(cells, role, chosen[role])) for role in ("image", "label"))
     width = sum(map(bool, cells))
     return (named if width > 1 else 0), (0 if named == 2 else width)
 
@@ -47,7 +47,7 @@ def find_columns(file: Path, header: NumberedRow, chosen: dict[str, str | None])
     # The user's choices come first, so that no other role can claim those columns.
     for role in sorted(_SYNONYMS, key=lambda role: not chosen.get(role)):
         free = ["" if i in found.values() else name for i, name in enumerate(cells)]
-        matches = _candidates(free, role, chosen.get(role))
+        matches = matching_columns(free, role, chosen.get(role))
         flags = f"--set {role}_column=NAME (--{role}-column NAME in check and evaluate)"
         setting = f", or name it with {flags}" if role in chosen else ""
         if len(matches) > 1:
@@ -68,22 +68,24 @@ def find_columns(file: Path, header: NumberedRow, chosen: dict[str, str | None])
 
 
 def column_notes(header: list[str], columns: dict[str, int]) -> list[str]:
-    renamed = [f"'{header[i]}' as {role}" for role, i in columns.items() if _key(header[i]) != role]
+    renamed = [
+        f"'{header[i]}' as {role}" for role, i in columns.items() if column_key(header[i]) != role
+    ]
     unused = [name for i, name in enumerate(header) if name and i not in columns.values()]
     notes = [f"Read column {', '.join(renamed)}."] if renamed else []
     return notes + ([f"Columns not used: {truncate_list(unused, 8)}."] if unused else [])
 
 
-def _candidates(cells: list[str], role: str, chosen: str | None) -> list[int]:
+def matching_columns(cells: list[str], role: str, chosen: str | None) -> list[int]:
     if chosen and chosen in cells:
         return [i for i, cell in enumerate(cells) if cell == chosen]
-    keys = [_key(cell) for cell in cells]
-    for tier in [_key(chosen)] if chosen else _SYNONYMS[role]:
+    keys = [column_key(cell) for cell in cells]
+    for tier in [column_key(chosen)] if chosen else _SYNONYMS[role]:
         names = set(tier.split())
         if matches := [i for i, key in enumerate(keys) if key in names]:
             return matches
     return []
 
 
-def _key(name: str) -> str:
+def column_key(name: str) -> str:
     return "".join(filter(str.isalnum, normalise_label(name).casefold()))

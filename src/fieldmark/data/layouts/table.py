@@ -109,10 +109,10 @@ def _open(
     sheets = {}
     if file.suffix.lower() in (".xlsx", ".xlsm"):
         sheets = read_workbook(file)
-        heads = {name: _head(sheet.rows.items()) for name, sheet in sheets.items()}
+        heads = {name: first_rows(sheet.rows.items()) for name, sheet in sheets.items()}
     elif file.suffix.lower() in (".csv", ".tsv", ".txt", ".tab"):
         check_text(file)
-        heads = {delimiter: _head(read_csv(file, delimiter)) for delimiter in ",;\t"}
+        heads = {delimiter: first_rows(read_csv(file, delimiter)) for delimiter in ",;\t"}
     else:
         raise FieldmarkError(
             f"{file} is not a CSV, TSV or xlsx table. Save a table in one of those formats, "
@@ -134,7 +134,7 @@ def _open(
     return header, columns, (row for row in rows if row[0] > line), notes
 
 
-def _head(rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
+def first_rows(rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
     # A wrong delimiter can break the quoting. Under the right one, the full read reports that.
     with suppress(FieldmarkError):
         yield from islice(rows, _MAX_HEADER_ROW)

@@ -22,11 +22,13 @@ def check_limit(file: Path, count: int, limit: int, unit: str) -> None:
         )
 
 
-def read_lines(file: Path, remedy: str = "Save it as 'CSV UTF-8' or as xlsx.") -> Iterator[str]:
-    """Yield the lines of a UTF-8 file. `remedy` ends the error for any other encoding."""
+def read_lines(
+    file: Path, remedy: str = "Save it as 'CSV UTF-8' or as xlsx.", encoding: str = "utf-8-sig"
+) -> Iterator[str]:
+    """Yield the lines of a text file. `remedy` ends the error for any other encoding."""
     check_limit(file, file.stat().st_size, MAX_BYTES, "bytes")
     try:
-        with file.open(encoding="utf-8-sig") as stream:
+        with file.open(encoding=encoding) as stream:
             lines = iter(partial(stream.readline, MAX_CHARACTERS + 1), "")
             for number, line in enumerate(lines, start=1):
                 check_limit(file, number, MAX_LINES, "lines")
@@ -42,10 +44,13 @@ def check_text(file: Path) -> None:
         pass
 
 
-def read_csv(file: Path, delimiter: str = ",") -> Iterator[NumberedRow]:
+def read_csv(
+    file: Path, delimiter: str = ",", encoding: str = "utf-8-sig"
+) -> Iterator[NumberedRow]:
     """Yield the rows that are not empty, each with the line on which it starts."""
+    lines = read_lines(file, encoding=encoding)
     # Strict, or an unclosed quote would swallow the rows after it.
-    reader = csv.reader(read_lines(file), delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
     try:
         for row in reader:
