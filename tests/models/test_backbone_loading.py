@@ -3,6 +3,8 @@ from argparse import Namespace
 from dataclasses import asdict
 from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import timm
@@ -14,7 +16,7 @@ from torch.testing import assert_close
 from fieldmark.errors import FieldmarkError
 from fieldmark.models import hub
 from fieldmark.models.cards import CARDS, BackboneCard
-from fieldmark.models.loading import build_backbone, load_backbone, resolve_backbone
+from fieldmark.models.loading import build_backbone, is_downloaded, load_backbone, resolve_backbone
 from fieldmark.models.names import BackboneSpec, canonical_name
 from tests.support import seeded, tiny_weights
 
@@ -117,6 +119,81 @@ def test_cached_weights_load_without_a_request(offline, monkeypatch):
     path.write_bytes(damaged)
     with pytest.raises(FieldmarkError, match=r"damaged\. Delete"):
         load_backbone("test_resnet")
+
+
+@pytest.mark.parametrize(
+    ("filename", "size", "logged"),
+    [
+        ("model.safetensors", 1_500_800_904, ["Downloading toy (1.5 GB) from a/b."]),
+        ("model.safetensors", 999_900_000, ["Downloading toy (1.0 GB) from a/b."]),
+        ("tokenizer.json", 1_000_000, ["Downloading tokenizer.json of toy (1 MB) from a/b."]),
+        ("config.json", 999_999, []),
+        ("config.json", None, []),
+    ],
+)
+def test_a_large_download_is_announced_first(offline, monkeypatch, filename, size, logged):
+    events = []
+    monkeypatch.setattr(hub.logger, "info", events.append)
+    monkeypatch.setattr(hub, "get_hf_file_metadata", lambda _: SimpleNamespace(size=size))
+    monkeypatch.setattr(hub, "hf_hub_download", lambda *_: events.append("download") or filename)
+    hub.fetch("toy", "a/b", [filename])
+    assert events == [*logged, "download"]
+
+
+def test_downloads_are_timed_even_if_they_fail(offline, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub, "monotonic", iter([0, 5, 10, 17, 20, 23]).__next__)
+    monkeypatch.setattr(hub, "_download_times", [])
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setattr(timm, "create_model", Mock(side_effect=OSError("no network")))
+    for name in ("test_resnet", "gcvit_xxtiny"):  # timm itself downloads the second, from a URL
+        with pytest.raises(FieldmarkError, match="not cached"):
+            load_backbone(name)
+    assert hub.download_seconds() == 12
+    offline("cached", {})
+    hub.fetch("toy", "timm/cached", hub.WEIGHTS)
+    assert hub.download_seconds() == 12
+    monkeypatch.setattr(hub, "get_hf_file_metadata", lambda _: SimpleNamespace(size=1))
+    monkeypatch.setattr(hub, "hf_hub_download", lambda *_: "file")
+    hub.fetch("toy", "a/b", hub.WEIGHTS)
+    assert hub.download_seconds() == 15
+
+
+@pytest.mark.parametrize(
+    ("name", "repository", "files"),
+    [
+        ("ResNet18", "timm/resnet18.a1_in1k", ["pytorch_model.bin"]),
+        ("dinov2-small", "facebook/dinov2-small", ["model.safetensors"]),
+        ("dinov3-small", "timm/vit_small_patch16_dinov3.lvd1689m", ["model.safetensors"]),
+        ("hf-hub:someone/moths", "someone/moths", ["model.safetensors", "config.json"]),
+        ("hf-hub:someone/moths", "someone/moths", ["config.json", "pytorch_model.bin"]),
+    ],
+)
+def test_a_backbone_is_downloaded_with_its_last_file(offline, tmp_path, name, repository, files):
+    folder = tmp_path / f"models--{repository.replace('/', '--')}"
+    (snapshot := folder / "snapshots" / ("0" * 40)).mkdir(parents=True)
+    (folder / "refs").mkdir()
+    (folder / "refs/main").write_text(snapshot.name)
+    for file in files:
+        assert not is_downloaded(name)
+        (snapshot / file).touch()
+    assert is_downloaded(name)
+
+
+def test_weights_from_a_url_are_looked_for_in_torchs_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    (folder := tmp_path / "hub/checkpoints").mkdir(parents=True)
+    assert not is_downloaded("gcvit_base")
+    (folder / "gcvit_base_224_nvidia-f009139b.pth").touch()
+    assert is_downloaded("gcvit_base")
+
+
+def test_local_weights_count_as_downloaded(offline, tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    assert is_downloaded(str(tmp_path / "model.safetensors"))
+    assert is_downloaded(str(tmp_path))
+    assert is_downloaded(f"local-dir:{tmp_path}")
+    offline("resnet50.a1_in1k", {})
+    assert not is_downloaded("byol-resnet50")
 
 
 def test_a_short_name_without_a_repository_takes_timms_weights(offline, monkeypatch):

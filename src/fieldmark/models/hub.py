@@ -1,9 +1,10 @@
 """Pretrained weights from the Hugging Face hub, cache first."""
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from huggingface_hub import (
@@ -18,21 +19,51 @@ from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
 
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.names import HUB
+from fieldmark.progress import logger
 
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 CONFIG, _CARD = "config.json", "README.md"
+_MIN_LOGGED_BYTES = 1_000_000
+
+_download_times: list[float] = []
+
+
+def download_seconds() -> float:
+    """The wall time that this process has spent in downloads, failed ones included."""
+    return float(sum(_download_times))
+
+
+@contextmanager
+def timed_download() -> Iterator[None]:
+    """Add the block's wall time to `download_seconds`."""
+    start = monotonic()
+    try:
+        yield
+    finally:
+        _download_times.append(monotonic() - start)
+
+
+def find_cached(repository: str, filenames: Sequence[str]) -> Path | None:
+    """The first of `filenames` in the cache. Makes no request."""
+    for filename in filenames:
+        if isinstance(cached := try_to_load_from_cache(repository, filename), str):
+            return Path(cached)
+    return None
 
 
 def fetch(name: str, repository: str, filenames: Sequence[str]) -> Path:
     """The first of `filenames` in the cache, without a request; else the first on the hub."""
-    for filename in filenames:
-        if isinstance(cached := try_to_load_from_cache(repository, filename), str):
-            return Path(cached)
+    if cached := find_cached(repository, filenames):
+        return cached
     for filename in filenames:
         try:
-            # Fails at once without a network, where the download would retry for a long time.
-            get_hf_file_metadata(hf_hub_url(repository, filename))
-            return Path(hf_hub_download(repository, filename))
+            with timed_download():
+                # Fails at once without a network, where the download would retry for a long time.
+                size = get_hf_file_metadata(hf_hub_url(repository, filename)).size
+                if size and size >= _MIN_LOGGED_BYTES:
+                    what = name if filename in WEIGHTS else f"{filename} of {name}"
+                    logger.info(f"Downloading {what} ({_format_size(size)}) from {repository}.")
+                return Path(hf_hub_download(repository, filename))
         except RemoteEntryNotFoundError:
             continue
         except Exception as error:  # the hub's, its HTTP client's and the disk's share no base
@@ -40,9 +71,14 @@ def fetch(name: str, repository: str, filenames: Sequence[str]) -> Path:
     raise unavailable(name, repository, FileNotFoundError(f"it has no {filenames[0]}"))
 
 
+def _format_size(size: int) -> str:
+    megabytes = round(size / 1e6)
+    return f"{megabytes} MB" if megabytes < 1000 else f"{size / 1e9:.1f} GB"
+
+
 def fetch_config(name: str, repository: str) -> Path:
     """A repository's config. The first download also brings its model card, for the licence."""
-    is_new = not isinstance(try_to_load_from_cache(repository, CONFIG), str)
+    is_new = not find_cached(repository, [CONFIG])
     path = fetch(name, repository, [CONFIG])
     if is_new:
         with suppress(FieldmarkError):  # it need not have one
@@ -52,7 +88,7 @@ def fetch_config(name: str, repository: str) -> Path:
 
 def card_licence(repository: str) -> str | None:
     """The licence in the cached model card, if it states one."""
-    if isinstance(path := try_to_load_from_cache(repository, _CARD), str):
+    if path := find_cached(repository, [_CARD]):
         with suppress(Exception):  # YAML's errors, or a header that is no table
             card = metadata_load(path) or {}
             return str(card.get("license_name") or card["license"])
@@ -83,8 +119,11 @@ def unavailable(name: str, source: str, error: Exception) -> FieldmarkError:
         if name.startswith(HUB)
         else f"a weights file: --backbone FILE --architecture {name}"
     )
-    cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
     return FieldmarkError(
         f"The weights of {name} are not cached and could not be downloaded from {source} "
-        f"({cause}). Run once with network access, or give {local}."
+        f"({short_cause(error)}). Run once with network access, or give {local}."
     )
+
+
+def short_cause(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -1,11 +1,12 @@
 """Make a backbone from a name, a weights file or a spec, or describe it without loading it."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlparse
 from warnings import catch_warnings
 
 import timm
@@ -22,6 +23,7 @@ from fieldmark.models import hub
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.cards import default_recipe, find_card, short_names
 from fieldmark.models.names import (
+    HUB,
     LOCAL_DIR,
     Architecture,
     BackboneSpec,
@@ -76,6 +78,27 @@ def load_backbone(
         backbone = _from_timm(spec)
     backbone.origin = _origin(name, saved)
     return backbone
+
+
+def is_downloaded(name: str) -> bool:
+    """Whether `load_backbone(name)` finds its weights on this machine. Makes no request."""
+    name = canonical_name(name)
+    if is_file_name(name) or name.startswith(LOCAL_DIR):
+        return True
+    if name.startswith(HUB):
+        needed = ([hub.CONFIG], hub.WEIGHTS)
+        return all(hub.find_cached(name.removeprefix(HUB), each) for each in needed)
+    known = describe(name)
+    if known.checkpoint_format:  # its weights come only as a file
+        return False
+    if known.repository:
+        return bool(hub.find_cached(known.repository, ["model.safetensors"]))
+    if repository := known.config["hf_hub_id"]:
+        filename = known.config["hf_hub_filename"]
+        return bool(hub.find_cached(repository, [filename] if filename else hub.WEIGHTS))
+    # timm leaves the few weights that have only a URL to `torch.hub`.
+    filename = Path(urlparse(known.config["url"] or "").path).name
+    return Path(torch.hub.get_dir(), "checkpoints", filename).is_file()
 
 
 def build_backbone(spec: BackboneSpec) -> Backbone:
@@ -202,7 +225,8 @@ def _from_timm(spec: BackboneSpec) -> Backbone:
             ) from error
     else:
         try:
-            model, spec = _create_model(spec, pretrained=True)
+            with nullcontext() if is_downloaded(name) else hub.timed_download():
+                model, spec = _create_model(spec, pretrained=True)
         except OSError as error:
             raise hub.unavailable(name, config["hf_hub_id"] or config["url"], error) from error
     # The two ResMLPs trained by DINO are listed with 1,000 classes, though DINO uses no labels.
