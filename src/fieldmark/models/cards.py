@@ -19,11 +19,12 @@ class BackboneCard:
     """What fieldmark knows about a family of weights, beyond timm's pretrained config."""
 
     names: Mapping[str, str] = field(default_factory=dict)  # short name -> timm name
-    # These four apply to the short names only.
+    # These five apply to the short names only.
     repository: str | None = None  # the hub repository of `{name}`; None: timm's weights
     inputs: Mapping[str, Any] = field(default_factory=dict)  # overrides of `InputConfig` fields
     arguments: Mapping[str, Any] = field(default_factory=dict)  # for `timm.create_model`
     larger: Mapping[str, str] = field(default_factory=dict)  # name -> what `auto` may move up to
+    text_tokens: int = 0  # the input length of the SigLIP text tower in `repository`; 0: none
 
     pattern: str | None = None  # a regular expression for timm names that belong to the family
     dropped: str | None = None  # a regular expression for a weights file's keys to leave unread
@@ -124,6 +125,7 @@ CARDS = {
         # The authors' resampling and activation. timm has bicubic and the exact GELU.
         inputs={"interpolation": "bilinear"},
         arguments={"act_layer": "gelu_tanh"},
+        text_tokens=64,
         dropped=r"text_model\.|logit_(scale|bias)$",
         remap=_remap_siglip,
         recipe=_TOP_BLOCKS | {"lr": 5e-5},
