@@ -48,6 +48,10 @@ class Scratch:
             sys.exit(f"{command} failed:\n{done.stdout[-3000:]}")
         return time.perf_counter() - started, done.stdout
 
+    def timm_script(self, name: str, *arguments: object) -> tuple[float, str]:
+        launcher = Path(__file__).with_name("timm_launcher.py")
+        return self.run(self.python, launcher, self.timm / name, *arguments)
+
     def fieldmark(self, *arguments: object) -> tuple[float, str]:
         return self.run(sys.executable, "-m", "fieldmark", *arguments, "--device", self.device)
 

@@ -1,4 +1,7 @@
-"""Photos a second, beside timm's scripts, with one model, size, batch and precision."""
+"""Photos a second, beside timm's scripts, with one model, size, batch and precision.
+
+`timm_launcher` gives the scripts our allocator and, in training, our decoded photos.
+"""
 
 import json
 import re
@@ -44,8 +47,8 @@ def training(scratch: Scratch, data: Path, rounds: int) -> dict[str, Any]:
 
     def theirs(*flags: str) -> float:
         with tempfile.TemporaryDirectory() as out:
-            _, log = scratch.run(
-                *(scratch.python, scratch.timm / "train.py", "--data-dir", folder),
+            _, log = scratch.timm_script(
+                *("train.py", "--data-dir", folder),
                 *("--model", MODEL, "--pretrained", "--num-classes", 2, "--img-size", SIZE),
                 *("--batch-size", batch, "--epochs", 2, "--warmup-epochs", 0, "--device", device),
                 *("--output", out, "--log-interval", 1, *flags),
@@ -97,10 +100,10 @@ def prediction(scratch: Scratch, data: Path, rounds: int) -> dict[str, Any]:
             return scratch.fieldmark("predict", run, folder, "--json")[0]
 
     def theirs(*flags: object) -> Callable[[Path], float]:
-        script = (scratch.python, scratch.timm / "inference.py", "--model", MODEL, "--pretrained")
+        script = ("inference.py", "--model", MODEL, "--pretrained")
         given = ("--img-size", SIZE, "--device", scratch.device, "--split", "", *flags)
         given += ("--results-dir", scratch.folder)
-        return lambda folder: scratch.run(*script, "--data-dir", folder, *given)[0]
+        return lambda folder: scratch.timm_script(*script, "--data-dir", folder, *given)[0]
 
     def rate(seconds: Callable[[Path], float]) -> float:
         return (count - 8) / (seconds(many) - seconds(few))
