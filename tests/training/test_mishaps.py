@@ -1,14 +1,19 @@
 """A run either survives, or stops so that the same command goes on."""
 
+import atexit
 import multiprocessing
 import random
 import sys
 import time
+from functools import partial
+from pathlib import Path
 
 import pytest
+import torch
 
 import fieldmark
 from fieldmark import FieldmarkError
+from fieldmark.engine.runtime import RuntimeConfig, launch
 from tests.photo_sets import snapshot, write_set
 
 PLAN = ["probe blocks=1 cached_views=1", "protoreg-lp blocks=1 cached_views=2 epochs=2"]
@@ -110,3 +115,25 @@ def test_auto_trains_on_two_spawned_processes(tiny, tmp_path):
     run = fieldmark.train(data, tmp_path / "run", devices=2, **tiny["vit"])
     assert "protoreg-lp" in (run.folder / "plan.json").read_text()
     assert run.metrics["test"]["top1"] == 1
+
+
+def _gloo_threads():
+    return [
+        name
+        for task in Path("/proc/self/task").iterdir()
+        if "gloo" in (name := (task / "comm").read_text())
+    ]
+
+
+def _note_threads_at_exit(folder, runtime):
+    assert _gloo_threads()
+    cycle = [runtime.fabric.setup_module(torch.nn.Linear(1, 1))]
+    cycle.append(cycle)
+    runtime.on_main(lambda: None)
+    atexit.register(lambda: (folder / str(runtime.rank)).write_text("".join(_gloo_threads())))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_spawned_processes_end_their_threads_before_python_shuts_down(tmp_path):
+    launch(RuntimeConfig(device="cpu", devices=2), partial(_note_threads_at_exit, tmp_path))
+    assert [(tmp_path / rank).read_text() for rank in "01"] == ["", ""]

@@ -1,5 +1,6 @@
 """Several processes, on one node or more, through Lightning Fabric."""
 
+import gc
 import multiprocessing
 import warnings
 from collections.abc import Callable
@@ -64,3 +65,12 @@ def _run(fabric: Fabric, job: Callable[[Fabric], T], errors: Any) -> T:
         if errors is not None:
             errors.put(error)
         raise
+    finally:
+        if errors is not None:
+            _leave_group()
+
+
+def _leave_group() -> None:
+    """Join Gloo's threads now. One that frees a tensor while Python shuts down aborts it."""
+    gc.collect()  # DistributedDataParallel lies in reference cycles, and keeps the group alive
+    torch.distributed.destroy_process_group()
