@@ -1,8 +1,13 @@
+import re
+from dataclasses import replace
+
 import pytest
+import scipy.stats
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics.pairwise import cosine_similarity
+from torch.nn.functional import cross_entropy
 
 from fieldmark import FieldmarkError
 from fieldmark.evaluation.calibration import Calibration, calibrate
@@ -57,16 +62,46 @@ def test_the_flagged_share_of_all_ranks_is_the_largest_within_the_rate(photos, p
     calibration = calibration.at(unknown_rate=percent / 100)
     flagged = int(calibration.is_unknown(torch.arange(photos + 1) - 0.5).sum())
     assert flagged == percent * (photos + 1) // 100
-    assert any("flagged" in note for note in calibration.notes()) == (percent > 0 == flagged)
+    assert any("No photo is flagged" in note for note in calibration.notes()) == (
+        percent > 0 == flagged
+    )
 
 
 @pytest.mark.parametrize(("photos", "notes"), [(8, 2), (9, 1), (18, 1), (19, 0)])
 def test_too_few_photos_are_named(photos, notes):
     calibration = calibrate(*draw(photos, 0))
-    assert len(calibration.notes()) == notes
+    assert sum("needs" in note for note in calibration.notes()) == notes
     assert (
         f"needs 99 held-out photos, and this model had {photos}" in calibration.at(0.99).notes()[0]
     )
+
+
+@pytest.mark.parametrize("photos", [19, 110, 260])
+def test_a_rough_unknown_rate_is_given_with_its_beta_interval(photos):
+    (note,) = replace(calibrate(*draw(photos, 0)), unscored_classes=0).notes()
+    rank = (photos + 1) // 20
+    expected = scipy.stats.beta(rank, photos + 1 - rank).ppf([0.05, 0.95])
+    stated = [float(percent) / 100 for percent in re.findall(r"([\d.]+)%", note)]
+    assert stated == pytest.approx(expected, abs=0.001)
+
+
+def test_enough_photos_of_every_class_need_no_note():
+    logits, labels = draw(500, 0)[:2]
+    assert calibrate(logits, labels).notes() == []
+    (note,) = calibrate(logits, labels.clamp_min(1)).notes()
+    assert note.startswith("1 class had no held-out photo")
+
+
+@given(st.integers(2, 60), st.integers(0, 1000), st.floats(0.01, 100))
+def test_the_temperature_is_the_best_of_its_grid(photos, seed, scale):
+    logits, labels = draw(photos, seed)[:2]
+
+    def loss(temperature):
+        scaled = scale * logits.double() / temperature
+        return cross_entropy(scaled, labels, label_smoothing=1 / (photos + 1)).item()
+
+    best = min(map(loss, torch.logspace(-1.5, 1.5, 121).tolist()))
+    assert loss(calibrate(scale * logits.double(), labels).temperature) == pytest.approx(best)
 
 
 @pytest.mark.parametrize("rates", [(90, 0.05), (1, 0.05), (float("nan"), 0.05), (0.9, 5)])

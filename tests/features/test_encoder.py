@@ -167,7 +167,7 @@ FIXED_PLAN = {"steps": ["probe blocks=2", "protoreg-lp blocks=2 cached_views=3 s
 def test_a_warm_a_damaged_or_an_unwritable_store_gives_the_cold_result(
     plan, data, tiny, tmp_path, cache_folder, passes, monkeypatch, capsys
 ):
-    monkeypatch.setattr("fieldmark.training.auto.runner._HELD_OUT_TUNED", 1)
+    monkeypatch.setattr("fieldmark.training.auto.selection.HELD_OUT_TUNED", 1)
     monkeypatch.setattr("fieldmark.training.auto.runner.compare_stages", lambda *_: (True, 0))
 
     def train(name):

@@ -15,8 +15,8 @@ from transformers import SiglipConfig, SiglipModel
 
 from fieldmark import progress
 from fieldmark.errors import FieldmarkError
-from fieldmark.models import hub, text
-from fieldmark.models.text import encode_texts, fetch_text_files, reads_text
+from fieldmark.models import text
+from fieldmark.models.text import encode_texts, reads_text
 from tests.support import seeded
 
 NAME, REPOSITORY = "siglip2-base", "google/siglip2-base-patch16-224"
@@ -99,19 +99,9 @@ def test_encoding_reports_progress_and_leaves_no_trace(reference, monkeypatch, c
     assert capfd.readouterr() == ("", "")
 
 
-def test_fetching_asks_for_the_files_that_encoding_does(reference, monkeypatch):
-    asked, fetch = [], hub.fetch
-    monkeypatch.setattr(hub, "fetch", lambda *request: asked.append(request) or fetch(*request))
-    fetch_text_files(NAME)
-    fetched = asked.copy()
-    encode_texts(NAME, ["jay"])
-    assert len(fetched) == 3
-    assert asked == fetched * 2
-
-
 def test_missing_files_are_explained_offline(empty_cache):
     with pytest.raises(FieldmarkError, match=r"text encoder.*not cached.*network access\.$"):
-        fetch_text_files(NAME)
+        encode_texts(NAME, ["jay"])
 
 
 @pytest.mark.hub

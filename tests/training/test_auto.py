@@ -27,7 +27,7 @@ def hard(tmp_path_factory):
 
 @pytest.fixture
 def one_fold(monkeypatch):
-    monkeypatch.setattr(runner, "_HELD_OUT_TUNED", 1)
+    monkeypatch.setattr(selection, "HELD_OUT_TUNED", 1)
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_it_is_the_default_and_its_config_repeats_it_without_a_clock(
     assert "Plan for 10m; scoring the test photos and the report" in capsys.readouterr().err
     options = options_of(first)
     assert [step.split()[0] for step in options["steps"]] == ["probe", "protoreg-lp"]
-    assert options["final_epochs"] == 1
+    assert options["final_epochs"] == 0  # one fold is enough to calibrate, so its net is shipped
 
     monkeypatch.setattr(budget, "measure_speed", lambda *_: pytest.fail("timed the machine"))
     second = fieldmark.train(config=first.folder / "config.toml", out=tmp_path / "b")
@@ -159,16 +159,18 @@ def test_steps_share_the_frozen_blocks_output_and_never_anothers(hard, tiny, tmp
 def test_ctrl_c_leaves_a_model_and_resuming_ends_as_unbroken(
     stop_at, hard, tiny, tmp_path, interrupt, capsys
 ):
-    whole = fieldmark.train(hard, tmp_path / "whole", **tiny["vit"])
+    settings = tiny["vit"] | {"final_epochs": 1}
+    whole = fieldmark.train(hard, tmp_path / "whole", **settings)
     interrupt(stop_at)
     with pytest.raises(KeyboardInterrupt):
-        fieldmark.train(hard, tmp_path / "run", **tiny["vit"])
+        fieldmark.train(hard, tmp_path / "run", **settings)
     assert "The best model so far" in capsys.readouterr().err
     assert fieldmark.evaluate(tmp_path / "run", hard)["top1"] == 1
-    resumed = fieldmark.train(hard, tmp_path / "run", **tiny["vit"])
+    resumed = fieldmark.train(hard, tmp_path / "run", **settings)
     assert resumed.model_path.read_bytes() == whole.model_path.read_bytes()
     history = json.loads((resumed.folder / "history.json").read_text())["epochs"]
     assert history[-1]["stage"] == "final"
+    assert any("fine-tuned further" in note for note in fieldmark.load(resumed).notes)
 
 
 @pytest.mark.usefixtures("one_fold")

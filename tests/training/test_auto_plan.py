@@ -30,7 +30,7 @@ def plan_for(seconds, photos=(400, 100), speed=modelled, pinned=None, slowness=1
     )
     probe = planner.probe(missing=sum(photos))
     left[0] -= slowness * probe.seconds
-    return [probe, *(planner.tuning(sum(photos), slowness) if probe.settings["blocks"] else ())]
+    return [probe, *(planner.tuning(sum(photos)) if probe.settings["blocks"] else ())]
 
 
 @pytest.mark.parametrize(
@@ -102,11 +102,11 @@ def test_what_the_user_gives_is_kept_and_no_validation_means_no_tuning():
 
 
 def test_a_slow_probe_shortens_the_tuning():
-    (probe, usual), (_, slow) = (plan_for(400, slowness=each) for each in (1, 2))
-    assert 0 < slow.settings["epochs"] < usual.settings["epochs"]
+    (probe, usual), (_, slow) = (plan_for(400, slowness=each) for each in (1, 3))
+    assert 0 < slow.seconds < usual.seconds
     assert slow.settings["cached_views"] < usual.settings["cached_views"]  # views go first
-    assert slow.seconds <= 400 - 2 * probe.seconds
-    assert len(plan_for(400, slowness=7)) == 1
+    assert slow.seconds <= 400 - 3 * probe.seconds
+    assert len(plan_for(400, slowness=8)) == 1
 
 
 @given(st.floats(-10, 500), st.floats(0.1, 60))

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from fieldmark.data.names import pluralise
 from fieldmark.errors import FieldmarkError
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON only.")]
@@ -17,14 +18,22 @@ SkipUnreadable = Annotated[
 ModelPath = Annotated[Path, Argument(help="A run folder or its model.safetensors.")]
 ImageColumn = Annotated[str | None, Option(help="A table's column of photos.")]
 LabelColumn = Annotated[str | None, Option(help="A table's column of labels.")]
+ClassList = Annotated[
+    Path | None,
+    Option(
+        metavar="FILE",
+        help="Class names, one a line, or a table with label and description. They need no photos.",
+    ),
+]
 
 # The flags of the commands that train.
 TrainingDevice = Annotated[str | None, Option(help="auto (the default), cpu, mps, cuda or cuda:N.")]
 BackboneName = Annotated[
     str | None,
     Option(
-        help="dinov2-small (the default), dinov2-base, siglip2-base, dinov3-small, a timm name, "
-        "hf-hub:OWNER/NAME, local-dir:FOLDER, an earlier run, or a weights file."
+        help="dinov2-small, dinov2-base, siglip2-base, dinov3-small, a timm name, "
+        "hf-hub:OWNER/NAME, local-dir:FOLDER, an earlier run, or a weights file. Default: "
+        "dinov2-small, but train's auto chooses one."
     ),
 ]
 ArchitectureName = Annotated[
@@ -78,7 +87,10 @@ def call_arguments(parameters: Mapping[str, Any], **changed: Any) -> dict[str, A
 
 
 def describe_scores(scores: Mapping[str, float], count: int) -> str:
-    return (
+    text = (
         f"top-1 {scores['top1']:.1%}, top-5 {scores['top5']:.1%}, balanced "
         f"{scores['balanced']:.1%}, calibration error {scores['ece']:.3f} ({count:,} photos)"
     )
+    if unscored := int(scores.get("unscored_classes", 0)):
+        text += f"; not scored for lack of photos: {pluralise(unscored, 'class')}"
+    return text

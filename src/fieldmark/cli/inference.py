@@ -113,15 +113,18 @@ def _line(prediction: "fieldmark.Prediction") -> str:
 
 def add(
     model: common.ModelPath,
-    data: Annotated[Path, Argument(help="Photos of the new classes, as train reads them.")],
     out: Annotated[Path, Option(help="A new .safetensors file, or a new folder for one.")],
+    data: Annotated[
+        Path | None, Argument(help="Photos of the new classes, as train reads them.")
+    ] = None,
+    classes: common.ClassList = None,
     image_column: common.ImageColumn = None,
     label_column: common.LabelColumn = None,
     skip_unreadable: common.SkipUnreadable = False,
     device: common.Device = "auto",
     quiet: common.Quiet = False,
 ) -> None:
-    """Teach a copy of a model new classes from a few photos, without its training data."""
+    """Teach a copy of a model new classes from photos or names, without its training data."""
     print(fieldmark.add(**call_arguments(locals())))
 
 

@@ -10,6 +10,7 @@ from typer import Argument, Option
 import fieldmark
 from fieldmark.cli import common
 from fieldmark.cli.common import call_arguments, describe_scores
+from fieldmark.data.names import pluralise
 from fieldmark.errors import FieldmarkError
 
 MethodName = Annotated[
@@ -23,11 +24,15 @@ def train(
     data: Annotated[
         Path | None, Argument(help="Class folders, a label table, or a benchmark's folder.")
     ] = None,
+    classes: common.ClassList = None,
     method: MethodName = None,
     budget: Annotated[
         str | None, Option(help="How long auto may train, such as 90s or 1h. Default: 10m.")
     ] = None,
     backbone: common.BackboneName = None,
+    backbones: Annotated[
+        str | None, Option(metavar="A,B", help="The backbones for auto to choose among.")
+    ] = None,
     architecture: common.ArchitectureName = None,
     size: common.Size = None,
     epochs: common.Epochs = None,
@@ -81,7 +86,12 @@ def _summary(run: "fieldmark.Run") -> str:
         for split, title in (("val", "Validation"), ("test", "Test"))
         if metrics[split] is not None
     ]
-    lines.append(f"Model: {run.model_path}")
+    if unused := metrics["counts"].get("unused"):
+        lines.append(f"Unused, to keep the budget: {pluralise(unused, 'photo')}")
+    facts = [Path(metrics["backbone"]).name, f"{run.model_path.stat().st_size / 1e6:,.0f} MB"]
+    if speed := metrics.get("photos_per_second"):
+        facts.append(f"{speed:,.1f} photos/s here")
+    lines += [f"Model: {run.model_path}", f"Backbone: {', '.join(facts)}"]
     lines.append(f"Scores: {run.folder / 'metrics.json'}")
     if (report := run.folder / "report.html").exists():
         lines.append(f"Report: {report}")

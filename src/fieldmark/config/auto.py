@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fieldmark.options import normalise_name, option
 
 AUTO = "auto"
+TEXT_BACKBONE = "siglip2-base"  # the default for a model from names alone
 AUTO_DEFAULTS = {"crop_area": 0.7}  # a photo has few views, so each should show most of it
 PLANNED = ("size", "decode_side", "blocks", "cached_views", "epochs")  # unless the user gives them
 
@@ -18,7 +19,7 @@ _DURATION = re.compile(
 
 @dataclass(frozen=True, kw_only=True)
 class AutoOptions:
-    """A probe, then as much ProtoReg as --budget allows; keeps what validates best."""
+    """Races backbones, solves a head, then runs as much ProtoReg as --budget allows."""
 
     budget: str = option("10m", "the time for training, such as 90s, 10m or 1h30m")
     steps: tuple[str, ...] = option(
@@ -29,6 +30,15 @@ class AutoOptions:
         None,
         "epochs of the final fine-tuning, with the validation photos; none: as time allows",
         at_least=0,
+    )
+    backbones: tuple[str, ...] = option(
+        (), "those to race; none: dinov2-small, siglip2-base, dinov2-base", legacy=()
+    )
+    use_names: bool = option(
+        True, "take the class names as a prior, if the backbone reads text", legacy=True
+    )
+    max_photos: int | None = option(
+        None, "use only this many photos; none: as time allows", at_least=1, legacy=None
     )
 
     def __post_init__(self) -> None:

@@ -25,8 +25,10 @@ def merge_overrides(config: Path | None, flags: Mapping[str, Any]) -> dict[str, 
     if config is None:
         return given
     stored = _flatten(read_config(config))
-    if isinstance(stored.get("data"), str):
+    if stored.get("data") and isinstance(stored["data"], str):
         stored["data"] = config.parent / user_path(stored["data"])
+    if isinstance(classes := stored.get("classes"), str) and classes.lower() != "none":
+        stored["classes"] = config.parent / user_path(classes)
     outdated = _outdated(stored, given) | given.keys()
     return {key: value for key, value in stored.items() if key not in outdated} | given
 
@@ -81,8 +83,12 @@ def _outdated(stored: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
     steps = stored.get(f"{_OPTIONS}steps", [])
     plan = Plan.from_steps(map(str, steps if isinstance(steps, list) else [steps]))
     planned = {key for stage in plan.stages for key in stage.settings} & given.keys()
-    if "budget" in given or any(key not in stored or changes(key) for key in planned):
-        outdated |= {f"{_OPTIONS}steps", f"{_OPTIONS}final_epochs"}
+    if given.keys() & {"budget", "backbones"} or any(
+        k not in stored or changes(k) for k in planned
+    ):
+        outdated |= {_OPTIONS + key for key in ("steps", "final_epochs", "max_photos")}
+    if "backbones" in given:  # the stored backbone would settle the race
+        outdated |= {"backbone", *_DERIVED["backbone"], "lr", "head_lr"}
     if changes("method"):
         outdated |= {key for key in stored if key.startswith(_OPTIONS)}
         names = {_spelling(stored["method"]), _spelling(given["method"])}

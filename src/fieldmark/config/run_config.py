@@ -3,14 +3,14 @@
 import inspect
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
-from functools import lru_cache
+from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from fieldmark.algorithms.base import Method
 from fieldmark.algorithms.registry import BUILT_IN, find_method
-from fieldmark.config.auto import AUTO, AUTO_DEFAULTS, PLANNED, AutoOptions, is_auto
+from fieldmark.config.auto import AUTO, AUTO_DEFAULTS, PLANNED, TEXT_BACKBONE, AutoOptions, is_auto
 from fieldmark.config.overrides import SETTINGS, split_overrides
 from fieldmark.config.recipes import named_recipe
 from fieldmark.config.settings import (
@@ -21,6 +21,7 @@ from fieldmark.config.settings import (
     OutputConfig,
     TransformConfig,
 )
+from fieldmark.data.class_list import read_classes
 from fieldmark.data.digests import FileDigest, json_digest
 from fieldmark.data.views import Preprocessing, default_decode_side
 from fieldmark.engine.optimiser import OptimConfig
@@ -28,12 +29,16 @@ from fieldmark.engine.runtime import RuntimeConfig
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.adapters import ADAPTERS
 from fieldmark.models.loading import BackboneInfo, resolve_backbone
+from fieldmark.models.names import canonical_name
 from fieldmark.options import field_names, parse_options
 from fieldmark.runs.config_file import config_text
 from fieldmark.runs.files import user_path
+from fieldmark.runs.folder import PHOTOS_DIGEST, PINNED
 
 # They say where a run happens and what it displays, and have no part in its identity.
-_INCIDENTAL = {"data", "report", "tensorboard", *field_names(RuntimeConfig)} - {"precision"}
+_INCIDENTAL = {"data", "classes", "report", "tensorboard", *field_names(RuntimeConfig)} - {
+    "precision"
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +73,11 @@ class RunConfig:
         """Whether the method may be given the frozen blocks' cached output in place of pixels."""
         return self.method is None or (self.fixed_views > 0 and not self.method.needs_pixels)
 
+    @cached_property
+    def class_list(self) -> dict[str, str]:
+        """Each label of the setting `classes`, with its description."""
+        return read_classes(self.data.classes)
+
     def settings(self) -> dict[str, Any]:
         """Every run setting, by its name."""
         return {k: v for section in SECTIONS for k, v in asdict(getattr(self, section)).items()}
@@ -81,6 +91,9 @@ class RunConfig:
         if is_auto(method):
             raise FieldmarkError("A step of auto cannot be auto. Name another method.")
         shared = {key: value for key, value in self.explicit.items() if key in SETTINGS}
+        shared.pop("classes", None)  # the run reads them, and hands its stages the names
+        if self.options.backbones:
+            shared.setdefault("backbone", self.model.backbone)
         stage = resolve({**AUTO_DEFAULTS, **shared, "method": method, **settings})
         # At the run's own size if that is enough, so that no photo is decoded a second time.
         side = max(stage.preprocessing.size, self.preprocessing.decode_side)
@@ -105,13 +118,15 @@ class RunConfig:
         values = {k: v for name in SECTIONS for k, v in _non_legacy(getattr(self, name)).items()}
         identity = {key: value for key, value in values.items() if key not in _INCIDENTAL}
         identity |= {f"options.{key}": value for key, value in _non_legacy(self.options).items()}
-        identity["digest of the photos or labels"] = photos
+        identity[PHOTOS_DIGEST] = photos
+        if self.class_list:
+            identity["digest of the class list"] = json_digest(sorted(self.class_list.items()))
         if self.backbone.files:
             del identity["backbone"]
             identity["digest of the weights"] = " ".join(map(_digest_of, self.backbone.files))
         source = getattr(inspect.getmodule(self.method), "__file__", None)
         if self.method is None:
-            identity["fixed by the user"] = sorted(self.pinned_keys())
+            identity[PINNED] = sorted(self.pinned_keys())
         elif self.general.method not in BUILT_IN and source:
             identity["method"] = self.method.__qualname__
             identity["digest of the method's code"] = _digest_of(Path(source))
@@ -145,9 +160,14 @@ def resolve(overrides: Mapping[str, Any]) -> RunConfig:
         preset_options["use_validation"] = False  # those photos would come on top of the rate
     options = parse_options(kind, preset_options | given_options)
     values = {**(method.overrides(options) if method else AUTO_DEFAULTS), **settings}
-    if not (data := _section(DataConfig, values).data):
-        raise FieldmarkError("Give DATA: class folders, a label table or a benchmark's folder.")
-    settings["data"] = str(user_path(data).absolute())
+    sources = _absolute_sources(_section(DataConfig, values), is_auto=method is None)
+    settings, values = settings | sources, values | sources
+    if method is None:
+        options = replace(options, backbones=_distinct_names(options.backbones))
+        if "backbones" in given_options:
+            given_options["backbones"] = options.backbones
+        if options.backbones or not settings["data"]:
+            values.setdefault("backbone", (*options.backbones, TEXT_BACKBONE)[0])
 
     model = _section(ModelConfig, preset | values)
     backbone = resolve_backbone(
@@ -165,7 +185,6 @@ def resolve(overrides: Mapping[str, Any]) -> RunConfig:
     inputs, transform = backbone.inputs, _section(TransformConfig, values)
     values |= {
         "method": name,
-        "data": settings["data"],
         "backbone": backbone.name,
         "size": inputs.size,
         "interpolation": transform.interpolation or inputs.interpolation,
@@ -181,6 +200,25 @@ def resolve(overrides: Mapping[str, Any]) -> RunConfig:
         preprocessing=_section(Preprocessing, asdict(inputs) | asdict(transform) | values),
         explicit={**settings, **given_options, "method": chosen if chosen is method else name},
     )
+
+
+def _absolute_sources(given: DataConfig, is_auto: bool) -> dict[str, Any]:
+    """`data`, and `classes` if it is a file, independent of the working folder."""
+    if not (given.data or given.classes):
+        raise FieldmarkError(
+            "Give DATA: class folders, a label table or a benchmark's folder. For a model from "
+            "class names alone, give --classes FILE."
+        )
+    if given.classes and not is_auto:
+        raise FieldmarkError("--classes is for --method auto. Leave one of them out.")
+    sources = {"data": given.data and str(user_path(given.data).absolute())}
+    if isinstance(given.classes, str):
+        sources["classes"] = str(user_path(given.classes).absolute())
+    return sources
+
+
+def _distinct_names(backbones: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(canonical_name(name.strip()) for name in backbones))
 
 
 def _section(kind: type[Any], values: Mapping[str, Any]) -> Any:

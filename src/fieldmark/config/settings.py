@@ -23,6 +23,9 @@ class DataConfig:
     """Which photos are used, and for what."""
 
     data: str = option("", "class folders, a label table, or a benchmark's folder")
+    classes: str | tuple[str, ...] | None = option(
+        None, "class names, or a file of them; these classes need no photos", legacy=None
+    )
     shots: int | None = option(None, "labelled photos a class, validation included", at_least=1)
     rate: float | None = option(None, "the share of training photos to keep", above=0, at_most=1)
     val_fraction: float = option(

@@ -2,7 +2,8 @@
 
 import re
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,6 +76,37 @@ def readable_name(label: str) -> str:
     if len(words) == 1:
         words = _split_camel_case(words[0])
     return " ".join(words) or label.strip() or "unnamed"
+
+
+def match_labels(listed: Mapping[str, str], labels: Collection[str]) -> dict[str, str]:
+    """The class list, with a label that reads like just one of `labels` spelt as that one is.
+
+    "blue jay" in the list then describes the folder "073.Blue_Jay", and is no second class.
+    """
+    alike: dict[str, list[str]] = {}
+    for label in sorted(labels):
+        if label not in listed:
+            alike.setdefault(readable_name(label).casefold(), []).append(label)
+    matched = {}
+    for label, description in listed.items():
+        found = [] if label in labels else alike.get(readable_name(label).casefold(), [])
+        if len(found) > 1:
+            raise FieldmarkError(
+                f"'{label}' in the class list could be {' or '.join(map(repr, found))}. "
+                "Spell it as one of them."
+            )
+        matched[found[0] if found else label] = description
+    return matched
+
+
+def read_classes(given: str | PathLike[str] | Sequence[str] | None) -> dict[str, str]:
+    """As `read_class_list`, for a file or for the names themselves."""
+    if isinstance(given, str | PathLike):
+        return read_class_list(Path(given))
+    names = [normalise_label(str(name)) for name in given or ()]
+    if not all(names):
+        raise FieldmarkError("One of the names in `classes` is blank. Fill it in, or remove it.")
+    return {name: name for name in names}
 
 
 def _split_camel_case(word: str) -> list[str]:

@@ -34,14 +34,17 @@ def stratified_group_folds(
 def cross_validation_splits(splits: Splits, seed: int) -> list[Splits]:
     """The run's own split, then folds of its training photos. No photo is held out twice."""
     in_val = {sample.group for sample in splits.val} - {None}
-    return [splits] + [
-        replace(
-            splits,
-            train=tuple(sample for sample in splits.train if sample not in held) + splits.val,
-            val=tuple(sample for sample in splits.train if sample in held),
-        )
-        for held in stratified_group_folds(splits.train, FOLDS - 1, seed, in_val)
-    ]
+    folds = stratified_group_folds(splits.train, FOLDS - 1, seed, in_val)
+    return [splits, *(hold_out(splits, held) for held in folds)]
+
+
+def hold_out(splits: Splits, held: Collection[Sample]) -> Splits:
+    """Validate on these training photos, and train on all the others."""
+    return replace(
+        splits,
+        train=tuple(sample for sample in splits.train if sample not in held) + splits.val,
+        val=tuple(sample for sample in splits.train if sample in held),
+    )
 
 
 def first_folds(folds: Sequence[Splits], photos: int) -> Sequence[Splits]:

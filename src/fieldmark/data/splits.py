@@ -1,10 +1,11 @@
-"""Seeded, stratified splits, and the two ways to train on fewer photos."""
+"""Seeded, stratified splits, and the ways to train on fewer photos."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from hashlib import blake2b
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 from fieldmark.data.dataset import SPLITS, Dataset, Sample, Splits
 from fieldmark.data.names import natural_key, pluralise
@@ -20,18 +21,20 @@ def make_splits(
     shots: int | None = None,
     rate: float | None = None,
     val_fraction: float = 0.2,
+    named: Collection[str] = (),
 ) -> Splits:
     """Choose the photos to train and validate on. Test photos take no part in the choice.
 
     `shots` keeps that many photos a class, validation included. `rate` keeps that share of each
-    class's training photos, after validation is set aside.
+    class's training photos, after validation is set aside. The `named` classes need no photos.
     """
     _check_settings(shots, rate, val_fraction)
     train, val, test = (
         [sample for sample in dataset.samples if sample.split == split] for split in SPLITS
     )
     classes = _classes(dataset, train, val)
-    notes = _straddling_notes(dataset.samples) + _unknown_class_notes(test, classes)
+    every_class = class_names(dataset, [*train, *(Sample("", name) for name in named)])
+    notes = _straddling_notes(dataset.samples) + _unknown_class_notes(test, every_class)
     has_own_val = bool(val)
 
     if shots is not None:
@@ -52,7 +55,30 @@ def make_splits(
         quotas = {name: max(1, _share(rate, size)) for name, size in _sizes(train).items()}
         train = _draw(train, quotas, seed)
 
-    return Splits(classes, _sorted(train), _sorted(val), _sorted(test), tuple(notes))
+    return Splits(every_class, _sorted(train), _sorted(val), _sorted(test), tuple(notes))
+
+
+def priority_order(splits: Splits, seed: int) -> list[Sample]:
+    """The training and validation photos, so that any first part is the best to learn from.
+
+    The classes take turns, beginning with a training photo each. Validation keeps its share.
+    """
+    key = _random_key(seed, "priority")
+    pace = len(splits.train) / max(1, len(splits.val))
+    turns: dict[Sample, tuple[float, bytes]] = {}
+    for samples, first, step in ((splits.train, 0.0, 1.0), (splits.val, pace / 4, pace)):
+        taken: Counter[str] = Counter()
+        for random, sample in sorted(((key(s.path), s) for s in samples), key=itemgetter(0)):
+            turns[sample] = first + step * taken[sample.label], random
+            taken[sample.label] += 1
+    return sorted(turns, key=turns.__getitem__)
+
+
+def keep_first(splits: Splits, photos: int, seed: int) -> Splits:
+    """With only the first of `priority_order`, but at least a photo of each class."""
+    kept = set(priority_order(splits, seed)[: max(photos, len(_sizes(splits.train)))])
+    train, val = (tuple(s for s in part if s in kept) for part in (splits.train, splits.val))
+    return replace(splits, train=train, val=val)
 
 
 def _check_settings(shots: int | None, rate: float | None, val_fraction: float) -> None:

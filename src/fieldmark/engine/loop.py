@@ -56,6 +56,8 @@ class Loop:
     val: Loader
     checkpoints: Checkpoints
     extra_metrics: Callable[[Method], dict[str, Any]] | None = None  # for each epoch's row
+    # Asked on the first rank after each epoch but the last, with the history so far.
+    has_time: Callable[[list[dict[str, Any]]], bool] | None = None
     is_prelude: bool = False
 
     def fit(self, method: Method, stage: str, with_prelude: bool = True) -> LoopState:
@@ -63,7 +65,9 @@ class Loop:
         to_device(method, self.runtime.device)
         earlier = []
         if with_prelude and (prelude := method.prelude()):
-            earlier = replace(self, is_prelude=True).fit(prelude, f"pre-{stage}").history
+            earlier = (
+                replace(self, is_prelude=True, has_time=None).fit(prelude, f"pre-{stage}").history
+            )
 
         method.eval()
         saved = self.checkpoints.load(stage)
@@ -85,7 +89,7 @@ class Loop:
 
         steps = self.sampler.steps
         with progress.bar(stage.title(), method.epochs * steps, state.epochs * steps) as advance:
-            while not self._is_over(method, state):
+            while not self._is_over(method, state) and self._has_time(state):
                 record = self._train_epoch(train_step, state.epochs, advance)
                 state.epochs += 1
                 self._close_epoch(train_step, stage, state, record)
@@ -95,7 +99,13 @@ class Loop:
 
     def _is_over(self, method: Method, state: LoopState) -> bool:
         stale = state.epochs - state.kept_epoch
-        return state.epochs >= method.epochs or stale >= (method.patience or np.inf)
+        last = min(method.epochs, (not self.is_prelude and self.config.stop_after) or np.inf)
+        return state.epochs >= last or stale >= (method.patience or np.inf)
+
+    def _has_time(self, state: LoopState) -> bool:
+        if not (has_time := self.has_time) or not state.epochs:
+            return True
+        return self.runtime.on_main(lambda: has_time(state.history))
 
     def _train_epoch(
         self, train_step: TrainStep, epoch: int, advance: Callable[[int], None]

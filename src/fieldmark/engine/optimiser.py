@@ -15,6 +15,9 @@ class OptimConfig:
     """The optimiser, its schedule and the length of the run."""
 
     epochs: int = option(15, "passes over the training photos", at_least=1, at_most=100_000)
+    stop_after: int | None = option(
+        None, "end after this epoch, before the schedule does", at_least=1, legacy=None
+    )
     batch_size: int = option(16, "photos in a step, over all devices", at_least=2)
     steps_per_epoch: int | None = option(
         None, "a fixed epoch length; none: one pass", at_least=1, at_most=1_000_000

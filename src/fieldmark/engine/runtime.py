@@ -123,7 +123,7 @@ def _run(job: Callable[[Runtime], T], config: RuntimeConfig, fabric: "Fabric | N
         with progress.quiet_logging(runtime.rank > 0), kernels:
             return job(runtime)
     except RuntimeError as error:
-        if not _is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         raise FieldmarkError(
             "The device ran out of memory. Add --accumulate 2 (or more) to resume with the same "
@@ -131,7 +131,7 @@ def _run(job: Callable[[Runtime], T], config: RuntimeConfig, fabric: "Fabric | N
         ) from error
 
 
-def _is_out_of_memory(error: RuntimeError) -> bool:
+def is_out_of_memory(error: RuntimeError) -> bool:
     # The CPU's and MPS's allocators raise a plain RuntimeError.
     has_words = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
     return isinstance(error, torch.OutOfMemoryError) or has_words

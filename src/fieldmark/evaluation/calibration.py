@@ -1,20 +1,24 @@
 """Temperature scaling and split-conformal thresholds, fitted on held-out photos."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from fieldmark.data.names import pluralise
 from fieldmark.errors import FieldmarkError
 from fieldmark.options import option
 
 COVERAGE = 0.9  # of the conformal prediction sets
 UNKNOWN_RATE = 0.05  # of photos that do belong to a class
 _ROUNDING = 1e-9  # 1 - 0.9 is a little less than a tenth
+_RATE_TOLERANCE = 0.4  # a rate of 5% counts as kept from 3% to 7%
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,8 @@ class Calibration:
     conformity_scores: tuple[float, ...] = ()  # the probability of the true class
     ood_scores: tuple[float, ...] = ()
     added_classes: int = 0  # since it was fitted
+    unscored_classes: int = 0  # that had no held-out photo
+    tuned_further: bool = False  # the backbone changed after the held-out photos were scored
 
     def probabilities(self, logits: Tensor) -> Tensor:
         return (logits.double() / self.temperature).softmax(1)
@@ -90,6 +96,25 @@ class Calibration:
                 f"No photo is flagged as unknown: a rate of {100 * self.unknown_rate:g}% needs "
                 f"{_fewest_photos(self.unknown_rate):,} {has}."
             )
+        elif self.unknown_rate:
+            low, high = _rate_interval(self.unknown_rate, self.photos)
+            if max(self.unknown_rate - low, high - self.unknown_rate) > (
+                _RATE_TOLERANCE * self.unknown_rate
+            ):
+                notes.append(
+                    f"With {self.photos:,} held-out photos the unknown rate is rough: expect "
+                    f"{low:.1%} to {high:.1%} of known photos to be flagged."
+                )
+        if self.tuned_further:
+            notes.append(
+                "The model was fine-tuned further after calibration, so it may flag more known "
+                "photos as unknown than the rate says. Training with final_epochs=0 avoids that."
+            )
+        if self.unscored_classes:
+            notes.append(
+                f"{pluralise(self.unscored_classes, 'class')} had no held-out photo, so the "
+                "confidence, the candidates and the unknown flag come with no guarantee there."
+            )
         if self.photos and self.added_classes:
             notes.append(
                 "Classes were added after calibration, so the confidence, the candidates and the "
@@ -103,15 +128,22 @@ def calibrate(logits: Tensor, labels: Tensor, ood_score: Tensor | None = None) -
     logits, photos = logits.double(), len(labels)
     # Smoothing by one photo keeps a small set without mistakes from giving full certainty.
     smoothing = 1 / (photos + 1)
-    temperature = min(
-        torch.logspace(-1.5, 1.5, 121).tolist(),
-        key=lambda t: cross_entropy(logits / t, labels, label_smoothing=smoothing).item(),
-    )
+    grid = torch.logspace(-1.5, 1.5, 121).tolist()
+
+    @cache
+    def loss(point: int) -> float:
+        return cross_entropy(logits / grid[point], labels, label_smoothing=smoothing).item()
+
+    # The loss is convex in 1 / temperature, so the best point is the first from which it rises.
+    temperature = grid[
+        bisect_left(range(len(grid) - 1), True, key=lambda n: loss(n) <= loss(n + 1))
+    ]
     probabilities = (logits / temperature).softmax(1)
     ood_score = probabilities.amax(1) if ood_score is None else ood_score
     return Calibration(
         photos=photos,
         temperature=temperature,
+        unscored_classes=logits.shape[1] - len(labels.unique()),
         conformity_scores=tuple(sorted(probabilities.gather(1, labels[:, None])[:, 0].tolist())),
         ood_scores=tuple(sorted(ood_score.tolist())),
     ).at()
@@ -121,6 +153,14 @@ def _low_quantile(sorted_scores: Sequence[float], rate: float) -> float | None:
     """A value that a new draw falls below with probability at most `rate`, if there is one."""
     rank = min(math.floor(rate * (len(sorted_scores) + 1) + _ROUNDING), len(sorted_scores))
     return sorted_scores[rank - 1] if rank else None
+
+
+def _rate_interval(rate: float, photos: int) -> tuple[float, float]:
+    """Where the true rate of `_low_quantile` lies 9 times in 10. It has a beta distribution."""
+    rank = min(math.floor(rate * (photos + 1) + _ROUNDING), photos)
+    rates = (torch.arange(10_000, dtype=torch.float64) + 0.5) / 10_000
+    below = ((rank - 1) * rates.log() + (photos - rank) * (-rates).log1p()).softmax(0).cumsum(0)
+    return rates[below < 0.05].numel() / 10_000, rates[below < 0.95].numel() / 10_000
 
 
 def _fewest_photos(rate: float) -> int:

@@ -27,10 +27,11 @@ class HeldOut(NamedTuple):
 
         It follows the error rate, but is much less noisy on a hundred photos.
         """
-        weights = self.weights(balanced)
+        weights, below_top = self.weights(balanced), self.logits - self.logits.amax(1, keepdim=True)
 
         def at(temperature: float) -> Tensor:
-            probabilities = (self.logits / temperature).softmax(1)
+            # The floor changes no sum, and keeps slow denormal numbers out.
+            probabilities = (below_top / temperature).clamp_min_(-40).softmax(1)
             of_label = probabilities.gather(1, self.labels[:, None])[:, 0]
             return weights * (probabilities.square().sum(1) - 2 * of_label + 1)
 

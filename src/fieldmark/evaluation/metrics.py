@@ -37,6 +37,12 @@ def score(probabilities: Tensor, labels: Tensor) -> dict[str, float]:
     }
 
 
+def class_coverage(labels: Tensor, classes: int) -> dict[str, int]:
+    """`unscored_classes`, if some of a model's classes have no photo among these."""
+    unscored = classes - len(labels[labels < classes].unique())
+    return {"unscored_classes": unscored} if unscored else {}
+
+
 def reliability(probabilities: Array, labels: Array, bins: int = ECE_BINS) -> Reliability:
     """Return accuracy against confidence by bin: `edges`, `count`, `confidence`, `accuracy`, `ece`.
 

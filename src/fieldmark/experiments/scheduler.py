@@ -48,7 +48,8 @@ def run_study(study: Study, ray: str | None = None, keep_models: bool = False) -
 def run_cell(config: RunConfig, tests: Mapping[str, Path], folder: Path) -> dict[str, Any]:
     """Train, resume or find the run finished, and return the measured fields of a `CellResult`."""
     try:
-        run = TrainingJob(config, folder, quiet=True).run()
+        # Every arm of a study has the same backbone, and so auto may not choose its own.
+        run = TrainingJob(config, folder, quiet=True, races=False).run()
     except DivergenceError as error:
         shutil.rmtree(folder, ignore_errors=True)
         # The message goes on with advice that suits `train` alone.

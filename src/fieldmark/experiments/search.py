@@ -208,7 +208,7 @@ def run_trial(trial: Trial, config: RunConfig, earlier: Sequence[Trial], folder:
     shutil.rmtree(folder, ignore_errors=True)
     started = time.perf_counter()
     try:
-        run = TrainingJob(config, folder, quiet=True, callbacks=[pruner]).run()
+        run = TrainingJob(config, folder, quiet=True, callbacks=[pruner], races=False).run()
         kept_epoch = run.metrics["kept_epoch"]
         kept = [row for row in run.history if row["epoch"] == kept_epoch][-1]
         score, loss = kept[f"val_{pruner.metric}"], kept["val_loss"]

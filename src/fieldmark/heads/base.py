@@ -8,7 +8,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from fieldmark.evaluation.ood import class_means
 from fieldmark.heads.covariance import WithinClassCovariance
+from fieldmark.heads.names import blend, interpolation, name_scale, named_rows
 
 
 class LabelledFeatures(NamedTuple):
@@ -18,13 +20,17 @@ class LabelledFeatures(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class FoldFeatures:
-    """Features to fit a head to, in which every class occurs, and others to score it on."""
+    """Features to fit a head to, and others to score it on.
+
+    Every class must occur among the training features, unless there are `names`.
+    """
 
     train: LabelledFeatures
     val: LabelledFeatures | None = None
     classes: int
     balanced: bool = False  # every class should count alike, however many photos it has
     learnt: nn.Linear | None = None  # the head that was fine-tuned together with these features
+    names: Tensor | None = None  # (C, D), a zero-shot head on these features
 
     @property
     def width(self) -> int:
@@ -35,14 +41,46 @@ class FoldFeatures:
         """Of the training features. All heads that are tried on this fold share it."""
         return WithinClassCovariance(*self.train, self.classes)
 
+    @cached_property
+    def has_photos(self) -> Tensor:
+        """(C,), whether each class has a training photo."""
+        return self.train.labels.bincount(minlength=self.classes) > 0
+
+    @cached_property
+    def photographed(self) -> Self:
+        """The training features alone, with the classes that have photos numbered from 0."""
+        has = self.has_photos
+        if has.all():
+            return replace(self, val=None)
+        assert self.names is not None
+        train = self.train._replace(labels=(has.cumsum(0) - 1)[self.train.labels])
+        return replace(self, train=train, val=None, classes=int(has.sum()), names=self.names[has])
+
+    @cached_property
+    def name_scale(self) -> float:
+        """How far the training photos bear the names out; 0 if they do not."""
+        known = self.photographed
+        return 0.0 if known.names is None else name_scale(known.names, *known.train)
+
+    @cached_property
+    def prototypes(self) -> Tensor:
+        """(C, D), the class means. A class without photos gets one from those of similar name."""
+        means, has = class_means(*self.train, self.classes), self.has_photos
+        if self.names is not None and not has.all():
+            means[~has] = interpolation(self.names[has], self.names[~has]) @ means[has]
+        return means
+
     def narrowed(self, width: int) -> Self:
         """With the first `width` features alone."""
+        if width == self.width:
+            return self
         train, val = (
             part and part._replace(features=part.features[:, :width])
             for part in (self.train, self.val)
         )
         assert train is not None
-        return replace(self, train=train, val=val)
+        names = None if self.names is None else self.names[:, :width]
+        return replace(self, train=train, val=val, names=names)
 
     def joined(self) -> Self:
         """With the validation photos among the training photos."""
@@ -62,10 +100,29 @@ class HeadSolver:
         """Return the float32 weight (C, D) and bias (C,) for `fold.train`."""
         raise NotImplementedError
 
+    def fit_with_names(self, fold: FoldFeatures) -> tuple[Tensor, Tensor]:
+        """As `fit`, with the fold's names as a prior. A class without photos has only that."""
+        if fold.names is None:
+            return self.fit(fold)
+        known, has = fold.photographed, fold.has_photos
+        head = self.fit(known)
+        if fold.name_scale:
+            head = blend(*head, fold.name_scale * fold.names[has], known.train.labels)
+        if has.all():
+            return head
+        weight, bias = torch.empty(fold.classes, fold.width), torch.empty(fold.classes)
+        weight[has], bias[has] = head
+        weight[~has], bias[~has] = named_rows(
+            *head, known.prototypes, fold.names[has], fold.names[~has]
+        )
+        return weight, bias
+
     def to_linear(self, fold: FoldFeatures, scale: float = 1) -> nn.Linear:
         """The fitted head as a layer, with its logits multiplied by `scale`."""
         layer = nn.Linear(fold.width, fold.classes, device="meta")
-        layer.weight, layer.bias = (nn.Parameter(scale * part) for part in self.fit(fold))
+        layer.weight, layer.bias = (
+            nn.Parameter(scale * each) for each in self.fit_with_names(fold)
+        )
         return layer
 
 

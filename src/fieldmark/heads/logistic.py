@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, hardshrink
 
 from fieldmark.heads.base import FoldFeatures, HeadSolver
 from fieldmark.parts.balance import log_prior
@@ -44,6 +44,8 @@ def fit_logistic(
     def objective() -> Tensor:
         optimiser.zero_grad()
         logits = torch.addmm(offset if shift is None else offset + shift, unit, weight.T)
+        # With many classes most gradients are denormal, which slows a CPU's products eightfold.
+        logits.register_hook(lambda gradient: hardshrink(gradient, 1e-20))
         loss = cross_entropy(logits, labels, reduction="sum")
         loss = loss + l2 / 2 * weight.square().sum()
         loss.backward()

@@ -1,6 +1,7 @@
 """The solved heads by name, and the choice among them on held-out features."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from torch.nn.functional import linear
 
 from fieldmark.evaluation.held_out import HeldOut
-from fieldmark.evaluation.ood import class_means, ood_score
+from fieldmark.evaluation.ood import ood_score
 from fieldmark.heads.base import FoldFeatures, HeadSolver, LearntHead
 from fieldmark.heads.lda import LDA
 from fieldmark.heads.logistic import WhitenedLogistic
@@ -16,6 +17,7 @@ from fieldmark.heads.logistic import WhitenedLogistic
 # The names that `probe_solver` takes, besides "best".
 HEADS: dict[str, type[HeadSolver]] = {"lda": LDA, "whitened-logistic": WhitenedLogistic}
 BEST = "best"
+MAX_COMPARED_LOGITS = 2_000_000  # with more, heads are compared on a part of the held-out photos
 
 
 class Selection(NamedTuple):
@@ -37,15 +39,20 @@ def select_frozen_head(
     if folds[0].val is None:
         return Selection(kind(), widths[0], None)
     by_width = {width: [fold.narrowed(width) for fold in folds] for width in widths}
-    tried = (cross_validate(solver, by_width[width]) for width in widths for solver in _grid(kind))
-    best = _lowest_brier(tried, folds[0].balanced)
+    best = _lowest_brier([(solver, by_width[width]) for width in widths for solver in _grid(kind)])
     if name != BEST:
         return best
     # Logistic regression costs far more than LDA, so it is tried at LDA's best point alone.
     rival = cross_validate(
         WhitenedLogistic(shrinkage=vars(best.solver)["shrinkage"]), by_width[best.width]
     )
-    return _lowest_brier([best, rival], folds[0].balanced)
+    assert best.held_out is not None
+    # LDA takes the mean of a single photo at face value, and then hardly ever predicts its class.
+    # No score can show that if the class is never held out.
+    is_scored = best.held_out.labels.bincount(minlength=folds[0].classes) > 0
+    if not is_scored[folds[0].has_photos].all():
+        return rival
+    return min(best, rival, key=lambda each: _brier(each, folds[0].balanced))
 
 
 def select_tuned_head(folds: Sequence[FoldFeatures]) -> Selection:
@@ -53,18 +60,17 @@ def select_tuned_head(folds: Sequence[FoldFeatures]) -> Selection:
     heads = [LearntHead(), *_grid(WhitenedLogistic)]
     if folds[0].val is None:
         return cross_validate(heads[0], folds)
-    return _lowest_brier((cross_validate(solver, folds) for solver in heads), folds[0].balanced)
+    return _lowest_brier([(solver, folds) for solver in heads])
 
 
-def cross_validate(solver: HeadSolver, folds: Sequence[FoldFeatures]) -> Selection:
-    """Fit the head on each fold, and apply it to that fold's validation features."""
+def cross_validate(solver: HeadSolver, folds: Sequence[FoldFeatures], step: int = 1) -> Selection:
+    """Fit the head on each fold, and apply it to every `step`th of its validation features."""
     parts = []
     for fold in folds:
         if fold.val is not None:
-            features, labels = fold.val
-            logits = linear(features, *solver.fit(fold))
-            prototypes = class_means(*fold.train, fold.classes)
-            parts.append((logits, labels, ood_score(features, logits, prototypes)))
+            features, labels = (each[::step] for each in fold.val)
+            logits = linear(features, *solver.fit_with_names(fold))
+            parts.append((logits, labels, ood_score(features, logits, fold.prototypes)))
     held_out = HeldOut(*map(torch.cat, zip(*parts, strict=True))) if parts else None
     return Selection(solver, folds[0].width, held_out)
 
@@ -74,9 +80,15 @@ def _grid(kind: type[HeadSolver]) -> list[HeadSolver]:
     return [kind(**dict(zip(kind.space, point, strict=True))) for point in points]
 
 
-def _lowest_brier(tried: Iterable[Selection], balanced: bool) -> Selection:
-    def brier(selection: Selection) -> float:
-        assert selection.held_out is not None
-        return selection.held_out.brier(balanced).sum().item()
+def _lowest_brier(heads: Sequence[tuple[HeadSolver, Sequence[FoldFeatures]]]) -> Selection:
+    folds = heads[0][1]
+    logits = sum(len(fold.val.labels) for fold in folds if fold.val) * folds[0].classes
+    step = math.ceil(logits / MAX_COMPARED_LOGITS)
+    tried = ((cross_validate(*head, step), head) for head in heads)
+    best, head = min(tried, key=lambda each: _brier(each[0], folds[0].balanced))
+    return best if step == 1 else cross_validate(*head)
 
-    return min(tried, key=brier)
+
+def _brier(selection: Selection, balanced: bool) -> float:
+    assert selection.held_out is not None
+    return selection.held_out.brier(balanced).sum().item()

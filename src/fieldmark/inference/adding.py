@@ -1,25 +1,29 @@
-"""New classes from a few photos, without the old training data."""
+"""New classes from a few photos or from their names, without the old training data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from fieldmark import progress
+from fieldmark.data.class_list import match_labels, read_classes
 from fieldmark.data.dataset import Dataset, Sample
 from fieldmark.data.layouts import read_dataset
 from fieldmark.data.names import natural_key, pluralise
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.evaluation.ood import class_means
 from fieldmark.heads.incremental import fit_new_rows
+from fieldmark.heads.names import interpolation, name_scale, name_weights, named_rows
 from fieldmark.inference.model import Model
 from fieldmark.inference.model_file import ModelBundle, read_model, write_model
 from fieldmark.inference.scoring import labelled_outputs
 from fieldmark.models.devices import choose_device
 from fieldmark.models.net import Net
+from fieldmark.models.text import reads_text
 from fieldmark.progress import logger
 from fieldmark.runs.files import check_outside, user_path
 from fieldmark.runs.folder import MODEL
@@ -27,9 +31,10 @@ from fieldmark.runs.folder import MODEL
 
 def add(
     model: str | PathLike[str],
-    data: str | PathLike[str],
-    out: str | PathLike[str],
+    data: str | PathLike[str] | None = None,
+    out: str | PathLike[str] | None = None,
     *,
+    classes: str | PathLike[str] | Sequence[str] | None = None,
     image_column: str | None = None,
     label_column: str | None = None,
     skip_unreadable: bool = False,
@@ -42,6 +47,8 @@ def add(
         model: A run folder or its model.safetensors.
         data: Photos of the new classes, as `train` reads them. Test photos are not used.
         out: A new .safetensors file, or a new folder for one.
+        classes: Class names or a file of them, as for `train`. Those that have no photos are added
+            by name, which needs a model on siglip2-base.
         image_column: A table's column of photos.
         label_column: A table's column of labels.
         skip_unreadable: Go on without photos that cannot be read.
@@ -54,32 +61,61 @@ def add(
     Example:
         >>> fieldmark.add("runs/moths", "new-species/", "moths-2.safetensors")
     """
+    if out is None:
+        raise FieldmarkError("Give `out`: a new .safetensors file, or a new folder for one.")
+    if data is None and classes is None:
+        raise FieldmarkError("Give DATA with photos of the new classes, or --classes FILE.")
     with progress.quiet_logging(quiet):
-        target = _target(user_path(out), user_path(data))
-        bundle = read_model(user_path(model))
+        if data is not None:
+            check_outside(user_path(out), user_path(data))
+        target, bundle = _target(user_path(out)), read_model(user_path(model))
         if bundle.prototypes is None:
             raise FieldmarkError(
-                f"{user_path(model)} holds no prototypes, which adding needs. Train it again."
+                f"{user_path(model)} holds no prototypes, which adding needs: it is of format 1, "
+                "or was made from names alone. Train it again, with all the classes."
             )
-        dataset = read_dataset(user_path(data), image_column, label_column)
-        samples = _new_samples(dataset, bundle.classes)
-        names = list(dict.fromkeys(sample.label for sample in samples))
-        loaded = Model(bundle, choose_device(device))
-        _, features, labels = labelled_outputs(loaded, dataset.root, samples, skip_unreadable)
-        labels = labels - len(bundle.classes)
-        if len(labels.unique()) < len(names):
-            raise FieldmarkError(
-                f"A new class in {dataset.root} has no readable photo. Replace those named above."
-            )
-        extended = with_classes(bundle, names, features, labels)
-        write_model(target, extended)
-        logger.info(
-            f"Added {pluralise(len(names), 'class')} from {pluralise(len(labels), 'photo')}: "
-            f"{truncate_list(names)}. The old temperature and thresholds are kept."
+        dataset = (
+            None if data is None else read_dataset(user_path(data), image_column, label_column)
         )
-        for note in extended.calibration.notes():
+        samples = _new_samples(dataset, bundle.classes, bool(classes)) if dataset else []
+        labels = {*bundle.classes, *(sample.label for sample in samples)}
+        listed = match_labels(read_classes(classes), labels)
+        named = [name for name in listed if name not in labels]
+        architecture = bundle.net.backbone.spec.architecture
+        if named and not (reads_text(architecture) and bundle.net.neck is None):
+            raise FieldmarkError(
+                f"There are no photos of {truncate_list(named)}, and this model's {architecture} "
+                "cannot read a name. Add photos, or train a model with --backbone siglip2-base."
+            )
+        if not (samples or named):
+            raise FieldmarkError("The model has every class that was given. Name a new one.")
+        if dataset and samples:
+            loaded = Model(bundle, choose_device(device))
+            bundle = _add_photographed(loaded, dataset.root, samples, skip_unreadable)
+        if named:
+            bundle = with_named_classes(bundle, named, listed)
+            logger.info(f"Added {pluralise(len(named), 'class')} by name: {truncate_list(named)}.")
+        write_model(target, bundle)
+        logger.info("The old temperature and thresholds are kept.")
+        for note in bundle.calibration.notes():
             logger.warning(f"Note: {note}")
         return target
+
+
+def _add_photographed(model: Model, root: Path, samples: list[Sample], skip: bool) -> ModelBundle:
+    names = list(dict.fromkeys(sample.label for sample in samples))
+    _, features, labels = labelled_outputs(model, root, samples, skip)
+    labels = labels - len(model.classes)
+    if len(labels.unique()) < len(names):
+        raise FieldmarkError(
+            f"A new class in {root} has no readable photo. Replace those named above."
+        )
+    extended = with_classes(model.bundle, names, features, labels)
+    logger.info(
+        f"Added {pluralise(len(names), 'class')} from {pluralise(len(labels), 'photo')}: "
+        f"{truncate_list(names)}."
+    )
+    return extended
 
 
 def with_classes(
@@ -87,38 +123,74 @@ def with_classes(
 ) -> ModelBundle:
     """`labels` index `names`. The result shares its backbone with `bundle`."""
     assert bundle.prototypes is not None
+    rows = fit_new_rows(*_calibrated_head(bundle), bundle.prototypes, features, labels)
+    return _extended(bundle, names, *rows, class_means(features, labels, len(names)))
+
+
+def with_named_classes(
+    bundle: ModelBundle, names: Sequence[str], descriptions: Mapping[str, str]
+) -> ModelBundle:
+    """As `with_classes`, without photos. `descriptions` may describe the old classes too."""
+    prototypes, count = bundle.prototypes, len(bundle.classes)
+    assert prototypes is not None
+    texts = [descriptions.get(name, name) for name in (*bundle.classes, *names)]
+    weights = name_weights(bundle.net.backbone.spec.architecture, texts)
+    old, new = pad(weights, (0, prototypes.shape[1] - weights.shape[1])).tensor_split([count])
+    if not name_scale(old, prototypes, torch.arange(count)):
+        logger.warning(
+            "Note: the model's own classes do not bear out their names, so a class that is added "
+            "by name may do badly. They may be codes or too few, or the backbone was fine-tuned. "
+            "Describe them in --classes, or add photos."
+        )
+    rows = named_rows(*_calibrated_head(bundle), prototypes, old, new)
+    return _extended(bundle, names, *rows, interpolation(old, new) @ prototypes)
+
+
+def _calibrated_head(bundle: ModelBundle) -> tuple[Tensor, Tensor]:
+    """The weight and bias whose softmax is the model's confidence."""
+    weight, bias = _head(bundle)
+    return weight / bundle.calibration.temperature, bias / bundle.calibration.temperature
+
+
+def _head(bundle: ModelBundle) -> tuple[Tensor, Tensor]:
+    head = bundle.net.head
+    return head.weight.cpu(), torch.zeros(
+        len(head.weight)
+    ) if head.bias is None else head.bias.cpu()
+
+
+def _extended(
+    bundle: ModelBundle, names: Sequence[str], weight: Tensor, bias: Tensor, prototypes: Tensor
+) -> ModelBundle:
+    """With these rows after those of `_calibrated_head`."""
+    assert bundle.prototypes is not None
     net, calibration = bundle.net, bundle.calibration
-    weight = net.head.weight.cpu()
-    bias = torch.zeros(len(weight)) if net.head.bias is None else net.head.bias.cpu()
-    temperature = calibration.temperature
-    new_weight, new_bias = fit_new_rows(
-        weight / temperature, bias / temperature, bundle.prototypes, features, labels
+    head = nn.Linear(weight.shape[1], len(bundle.classes) + len(names), device="meta")
+    head.weight, head.bias = (
+        nn.Parameter(torch.cat([old, new * calibration.temperature]), requires_grad=False)
+        for old, new in zip(_head(bundle), (weight, bias), strict=True)
     )
-    head = nn.Linear(weight.shape[1], len(weight) + len(names), device="meta")
-    head.weight = nn.Parameter(torch.cat([weight, new_weight * temperature]), requires_grad=False)
-    head.bias = nn.Parameter(torch.cat([bias, new_bias * temperature]), requires_grad=False)
     return replace(
         bundle,
         net=Net(net.backbone, head, net.neck).eval(),
         classes=(*bundle.classes, *names),
         calibration=replace(calibration, added_classes=calibration.added_classes + len(names)),
-        prototypes=torch.cat([bundle.prototypes, class_means(features, labels, len(names))]),
+        prototypes=torch.cat([bundle.prototypes, prototypes]),
     )
 
 
-def _target(out: Path, data: Path) -> Path:
-    check_outside(out, data)
+def _target(out: Path) -> Path:
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise FieldmarkError(f"{out} exists, and adding replaces nothing. Give --out a new name.")
     return out if out.suffix.lower() == ".safetensors" else out / MODEL
 
 
-def _new_samples(dataset: Dataset, classes: Sequence[str]) -> list[Sample]:
+def _new_samples(dataset: Dataset, classes: Sequence[str], may_be_none: bool) -> list[Sample]:
     """The training and validation photos of the classes that the model lacks, class by class."""
     usable = [sample for sample in dataset.samples if sample.split != "test"]
     known = set(classes)
     samples = [sample for sample in usable if sample.label not in known]
-    if not samples:
+    if not (samples or may_be_none):
         raise FieldmarkError(
             f"{dataset.root} has no training photo of a class that the model lacks. "
             "To improve a class that it has, train again."

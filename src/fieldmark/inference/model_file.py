@@ -27,6 +27,7 @@ FORMAT = 2  # 1 has no prototypes and no held-out scores
 _PROTOTYPES = "prototypes"
 # Fields of the calibration that the header stores under other keys.
 _STORED_KEYS = {"conformity_scores": "truths", "ood_scores": "familiarities"}
+_OPTIONAL = ("unscored_classes", "tuned_further")  # stored only if set; older readers lack them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +58,11 @@ def write_model(path: Path, bundle: ModelBundle) -> None:
         "backbone": net.backbone.spec.to_json(),
         "neck": None if net.neck is None else net.neck.config,
         "preprocessing": asdict(bundle.preprocessing),
-        "calibration": {_STORED_KEYS.get(k, k): v for k, v in asdict(bundle.calibration).items()},
+        "calibration": {
+            _STORED_KEYS.get(key, key): value
+            for key, value in asdict(bundle.calibration).items()
+            if value or key not in _OPTIONAL
+        },
     }
     if net.backbone.origin:
         header["origin"] = net.backbone.origin

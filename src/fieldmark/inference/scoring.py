@@ -12,7 +12,7 @@ from fieldmark import progress
 from fieldmark.data.dataset import Dataset, Sample
 from fieldmark.data.layouts import read_dataset
 from fieldmark.errors import FieldmarkError, truncate_list
-from fieldmark.evaluation.metrics import score
+from fieldmark.evaluation.metrics import class_coverage, score
 from fieldmark.features.survey import report_unreadable
 from fieldmark.inference.model import Model, load
 from fieldmark.progress import logger
@@ -48,7 +48,8 @@ def evaluate(
         quiet: Log nothing.
 
     Returns:
-        `count`, and `top1`, `top5`, `balanced` and `ece` as fractions.
+        `count`, and `top1`, `top5`, `balanced` and `ece` as fractions. If some of the model's
+        classes have no photo there, `unscored_classes` counts them.
 
     Example:
         >>> fieldmark.evaluate("runs/moths", "other-site/")["top1"]
@@ -71,7 +72,8 @@ def evaluate(
             )
         logits, _, labels = labelled_outputs(model, dataset.root, samples, skip_unreadable)
         probabilities = model.bundle.calibration.probabilities(logits)
-        return {"count": len(labels), **score(probabilities, labels)}
+        scores = score(probabilities, labels) | class_coverage(labels, len(model.classes))
+        return {"count": len(labels), **scores}
 
 
 def labelled_outputs(

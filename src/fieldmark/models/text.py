@@ -25,11 +25,6 @@ def reads_text(architecture: str) -> bool:
     return find_card(architecture).text_tokens > 0
 
 
-def fetch_text_files(architecture: str) -> None:
-    """Download the files that `encode_texts` needs, unless they are cached."""
-    _fetch(architecture)
-
-
 def encode_texts(architecture: str, texts: Sequence[str]) -> Tensor:
     """Embed texts in the space of the architecture's pretrained image features.
 

@@ -1,7 +1,7 @@
 """A run folder: whose it is, whether it is finished, and what it holds."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,10 +24,11 @@ REPORT = "report.html"
 METRICS = "metrics.json"  # written last: it marks the run as finished
 _RESULTS = (METRICS, MODEL, OUTPUTS, HISTORY, REPORT)
 
+PHOTOS_DIGEST, PINNED = "digest of the photos or labels", "fixed by the user"  # identity keys
 # Keys that the earliest runs' identities lack, with the values that they then had.
 _ABSENT = {"balance": "auto", "score_test": True}
 # They tell a study's cells apart, but a run may be resumed with others.
-_MAY_CHANGE = ("precision", "geometry", "fixed by the user")
+_MAY_CHANGE = ("precision", "geometry", PINNED)
 
 
 class RunFolder:
@@ -80,6 +81,15 @@ class RunFolder:
             self.write_config(config)
             yield
 
+    def has_own_plan(self) -> bool:
+        """Whether this very run has left a plan to go on with."""
+        return self.has(PLAN) and not (self._differences() or self.has(METRICS))
+
+    def record_winner(self, config_identity: Callable[[str], Mapping[str, Any]]) -> None:
+        """Store who the run is with the backbone that `auto` chose, as config.toml now names it."""
+        winner = config_identity(self.identity[PHOTOS_DIGEST])
+        self.write(IDENTITY, self.read(IDENTITY) | {"with its backbone": winner})
+
     def has(self, name: str) -> bool:
         return (self.path / name).exists()
 
@@ -98,13 +108,16 @@ class RunFolder:
 
     def _differences(self) -> list[str]:
         try:
-            old, new = read_record(self.path / IDENTITY).get("identity", {}), self.identity
+            stored, new = read_record(self.path / IDENTITY), self.identity
         except FieldmarkError:
             if not self.overwrite and self.has(IDENTITY):
                 raise
             return ["no identity"]
+        old = stored.get("identity", {})
+        if "backbone" in new.get(PINNED, ()):
+            old = stored.get("with its backbone", old)
         # The first release turned this option off for a rate only after storing the identity.
-        if old.get("method") == "auto" and old.get("rate") and "fixed by the user" not in old:
+        if old.get("method") == "auto" and old.get("rate") and PINNED not in old:
             options = read_config(self.path / CONFIG)["options"] if self.has(CONFIG) else {}
             old["options.use_validation"] = options.get("use_validation", False)
         if self.has(PLAN):  # the run's own config.toml names the planned steps

@@ -18,6 +18,8 @@ class StageRecord:
         scores: `top1`, `brier` and `count` on its held-out photos; None if there were none, or
             if it has not run.
         seconds: The time that it took, or None likewise.
+        dropped: Why it was given up, if it was.
+        timed_out: Whether the reason was the clock. `steps` then leaves it out.
     """
 
     name: str
@@ -25,10 +27,27 @@ class StageRecord:
     settings: dict[str, Any]
     scores: dict[str, float] | None = None
     seconds: float | None = None
+    dropped: str | None = None
+    timed_out: bool = False
 
     def __str__(self) -> str:
         """As the option `steps` spells it."""
         return " ".join([self.method, *(f"{key}={value}" for key, value in self.settings.items())])
+
+
+@dataclass(kw_only=True)
+class RaceRecord:
+    """How one backbone did in the race.
+
+    Attributes:
+        backbone: Its name.
+        rounds: `top1`, `brier` and `count` on the held-out photos of each round that it was in.
+        left_out: Why it could not take part, if it could not.
+    """
+
+    backbone: str
+    rounds: list[dict[str, float]] = field(default_factory=list)
+    left_out: str | None = None
 
 
 @dataclass(kw_only=True)
@@ -40,12 +59,18 @@ class Plan:
         selected: The name of the stage that the model stems from.
         final_epochs: Of the fine-tuning with the validation photos, if that was decided.
         is_open: Whether the clock may still add stages.
+        race: The backbones that were considered; empty if the choice was fixed.
+        backbone: The race's winner, which the stages use.
+        max_photos: How many photos the stages use, if the time did not allow for all.
     """
 
     stages: list[StageRecord] = field(default_factory=list)
     selected: str | None = None
     final_epochs: int | None = None
     is_open: bool = False
+    race: list[RaceRecord] = field(default_factory=list)
+    backbone: str | None = None
+    max_photos: int | None = None
 
     @classmethod
     def from_steps(cls, steps: Iterable[str], final_epochs: int | None = None) -> Self:
@@ -65,14 +90,16 @@ class Plan:
         if "stages" not in stored:  # the first release stored the steps' text alone
             return cls.from_steps(stored["steps"], stored.get("final_epochs"))
         stages = [StageRecord(**stage) for stage in stored["stages"]]
-        return cls(stages=stages, **{k: stored[k] for k in ("selected", "final_epochs", "is_open")})
+        race = [RaceRecord(**record) for record in stored.get("race", ())]
+        plain = ("selected", "final_epochs", "is_open", "backbone", "max_photos")
+        return cls(stages=stages, race=race, **{key: stored[key] for key in plain if key in stored})
 
     def to_json(self) -> dict[str, Any]:
         return {"steps": self.steps, **asdict(self)}
 
     @property
     def steps(self) -> tuple[str, ...]:
-        return tuple(map(str, self.stages))
+        return tuple(str(stage) for stage in self.stages if not stage.timed_out)
 
     def add(self, method: str, settings: Mapping[str, Any]) -> None:
         name = f"step-{len(self.stages) + 1}"

@@ -1,6 +1,6 @@
 """`fieldmark.train`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
@@ -19,6 +19,7 @@ def train(
     data: str | PathLike[str] | None = None,
     out: str | PathLike[str] | None = None,
     *,
+    classes: str | PathLike[str] | Sequence[str] | None = None,
     method: str | type[Method] | None = None,
     backbone: str | PathLike[str] | None = None,
     config: str | PathLike[str] | None = None,
@@ -33,9 +34,12 @@ def train(
     Args:
         data: Class folders, a label table or a benchmark's folder, unless `config` names them.
         out: The run folder.
+        classes: Class names, or a file with one on each line, or a table with `label` and an
+            optional `description`. These classes need no photos, so `data` may be left out.
         method: A method's name, FILE.py:Class or a class. By default `auto`.
         backbone: A short name such as siglip2-base, a timm name, hf-hub:OWNER/NAME,
-            local-dir:FOLDER, an earlier run or a weights file. By default dinov2-small.
+            local-dir:FOLDER, an earlier run or a weights file. By default `auto` chooses one,
+            and the other methods use dinov2-small.
         config: A TOML file of settings, such as an earlier run's config.toml.
         overwrite: Replace a different run in `out`.
         quiet: Log nothing.
@@ -56,7 +60,7 @@ def train(
     """
     if out is None:
         raise FieldmarkError("Give `out`: the folder that the run is written to.")
-    flags = {"data": data, "method": method, "backbone": backbone, **settings}
+    flags = {"data": data, "classes": classes, "method": method, "backbone": backbone, **settings}
     overrides = merge_overrides(None if config is None else user_path(config), flags)
     callbacks = [each for each in (on_epoch and _OnEpoch(on_epoch), callback) if each]
     return TrainingJob(resolve(overrides), user_path(out), overwrite, quiet, callbacks).run()

@@ -15,8 +15,11 @@ from fieldmark.engine.runtime import Runtime
 from fieldmark.errors import FieldmarkError
 from fieldmark.features.encoder import Encoder
 from fieldmark.models.backbone import Backbone
+from fieldmark.models.hub import is_non_commercial
 from fieldmark.models.loading import load_backbone
+from fieldmark.progress import logger
 from fieldmark.runs.folder import RunFolder
+from fieldmark.training.class_names import ClassNames
 
 _SUITS_EVERY_METHOD = "resnet50.a1_in1k"
 
@@ -30,6 +33,7 @@ class RunContext:
     features: ArrayCache  # the frozen blocks' output
     folder: RunFolder
     runtime: Runtime
+    names: ClassNames
     # Locks the folder and removes any other run from it; further calls do nothing. Whatever can
     # be refused is refused before it, so that bad input never costs the user an earlier run.
     claim: Callable[[], None]
@@ -73,6 +77,14 @@ class RunContext:
     def _encoding(self, config: RunConfig) -> dict[str, Any]:
         hardware = {"device": self.runtime.device, "bf16": self.runtime.bf16}
         return {"preprocessing": config.preprocessing, "decoded": self.decoded, **hardware}
+
+
+def warn_of_licence(config: RunConfig) -> None:
+    if (licence := config.backbone.licence) and is_non_commercial(licence):
+        logger.warning(
+            f"Note: the licence of {config.backbone.name} ({licence}) forbids commercial use. "
+            "Read it before you share or sell this model."
+        )
 
 
 def load_run_backbone(config: RunConfig) -> Backbone:

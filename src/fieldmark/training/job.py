@@ -14,13 +14,17 @@ from fieldmark.data.dataset import Splits
 from fieldmark.data.digests import digest_of_splits
 from fieldmark.engine.runtime import Runtime, launch
 from fieldmark.errors import FieldmarkError, require
-from fieldmark.models.hub import is_non_commercial
 from fieldmark.progress import Callback, logger
-from fieldmark.runs.folder import MODEL, REPORT, RunFolder
+from fieldmark.runs.folder import MODEL, REPORT, SPLIT, RunFolder
 from fieldmark.runs.run import Run
+from fieldmark.training.auto.clock import Clock
+from fieldmark.training.auto.cost_model import photos_per_second
+from fieldmark.training.auto.race import backbones_to_race
 from fieldmark.training.auto.runner import Budgeted
-from fieldmark.training.context import RunContext
-from fieldmark.training.photos import drop_unreadable, read_photos, split_photos
+from fieldmark.training.class_names import ClassNames
+from fieldmark.training.context import RunContext, warn_of_licence
+from fieldmark.training.from_names import FromNames
+from fieldmark.training.photos import classes_without_photos, drop_unreadable, listing, read_sources
 from fieldmark.training.results import save_and_score
 from fieldmark.training.stage import FitResult
 from fieldmark.training.strategy import SingleStage, Strategy
@@ -37,6 +41,7 @@ class TrainingJob:
     overwrite: bool = False
     quiet: bool = False
     callbacks: Sequence[Callback] = ()
+    races: bool = True  # False keeps auto to the config's backbone, unless it has `backbones`
 
     def run(self) -> Run:
         """Train, resume, or find the run finished."""
@@ -65,8 +70,8 @@ class TrainingJob:
 
     def _train(self, runtime: Runtime, stack: ExitStack) -> None:
         config, started = self.config, time.perf_counter()
-        survey, dataset = read_photos(config.data, self.out)
-        splits = split_photos(dataset, config.data, config.general.seed)
+        clock = None if config.method else Clock(config.options.seconds)
+        survey, splits, descriptions = read_sources(config, self.out)
         if str(asked := config.explicit.get("size")).lower() not in (
             "none",
             str(config.model.size),
@@ -81,11 +86,7 @@ class TrainingJob:
         if runtime.on_main(folder.is_done):
             logger.info(f"{self.out} already holds this run, finished.")
             return
-        if (licence := config.backbone.licence) and is_non_commercial(licence):
-            logger.warning(
-                f"Note: the licence of {config.backbone.name} ({licence}) forbids commercial use. "
-                "Read it before you share or sell this model."
-            )
+        warn_of_licence(config)
         splits, record = drop_unreadable(splits, survey, config.data.skip_unreadable)
 
         def array_cache(share: float) -> ArrayCache:
@@ -103,36 +104,50 @@ class TrainingJob:
             features=array_cache(share),
             folder=folder,
             runtime=runtime,
+            names=ClassNames(descriptions, are_needed=bool(classes_without_photos(splits))),
             claim=claim,
         )
-        without_test = replace(splits, test=())
-        strategy: Strategy = (
-            SingleStage(context, config, without_test)
-            if config.method
-            else Budgeted(context, config, without_test, started)
-        )
+        strategy = self._strategy(context, replace(splits, test=()), clock)
         try:
             result = strategy.run()
         except KeyboardInterrupt:
             usable = f" The best model so far is in {self.out}." if folder.has(MODEL) else ""
             logger.info(f"Stopped.{usable} Run the same command again to go on.")
             raise
-        runtime.on_main(lambda: self._finish(context, result, splits, started))
+        runtime.on_main(lambda: self._finish(context, result, splits, strategy.splits, started))
+
+    def _strategy(self, context: RunContext, splits: Splits, clock: Clock | None) -> Strategy:
+        config = self.config
+        if clock is None:
+            return SingleStage(context, config, splits)
+        on_gpu, needs_text = context.runtime.device.type == "cuda", context.names.are_needed
+        backbones = backbones_to_race(config, self.races, on_gpu, needs_text)
+        if not splits.train:
+            return FromNames(context, config.updated(backbone=backbones[0]), splits)
+        return Budgeted(context, config, splits, clock, backbones)
 
     def _finish(
-        self, context: RunContext, result: FitResult, splits: Splits, started: float
+        self, context: RunContext, result: FitResult, given: Splits, used: Splits, started: float
     ) -> None:
         training_seconds = time.perf_counter() - started
+        splits = replace(used, test=given.test)
+        parts, kept = splits.by_name(), {*used.train, *used.val}
+        if unused := tuple(sample for sample in given.train + given.val if sample not in kept):
+            parts["unused"] = unused
+            context.folder.write(SPLIT, context.folder.read(SPLIT) | listing(parts))
         scores = save_and_score(context, result, splits)
         metrics = {
             "method": self.config.general.method,
             "backbone": result.config.model.backbone,
             "classes": splits.classes,
-            "counts": {name: len(samples) for name, samples in splits.by_name().items()},
+            "counts": {name: len(samples) for name, samples in parts.items()},
             "seconds": time.perf_counter() - started,
             "training_seconds": training_seconds,
             "kept_epoch": result.kept_epoch,
+            "model_bytes": (self.out / MODEL).stat().st_size,
         }
+        if self.config.method is None:
+            metrics["photos_per_second"] = photos_per_second(result.net, context.runtime.device)
         if origin := result.net.backbone.origin:
             metrics["origin"] = origin
         context.folder.finish(metrics | scores)

@@ -1,14 +1,18 @@
 """A run's photos: read, split and checked before any training."""
 
 from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fieldmark.config.run_config import RunConfig
 from fieldmark.config.settings import DataConfig
-from fieldmark.data.dataset import Dataset, Splits
+from fieldmark.data.class_list import match_labels
+from fieldmark.data.dataset import Dataset, Sample, Splits
 from fieldmark.data.duplicates import Survey, join_duplicates
 from fieldmark.data.layouts import read_dataset
+from fieldmark.data.names import natural_key
 from fieldmark.data.splits import class_names, make_splits
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.features.survey import report_unreadable, survey
@@ -32,10 +36,40 @@ def read_photos(config: DataConfig, out: Path) -> tuple[Survey, Dataset]:
     return photos, join_duplicates(dataset, photos)
 
 
-def split_photos(dataset: Dataset, config: DataConfig, seed: int) -> Splits:
+def read_sources(config: RunConfig, out: Path) -> tuple[Survey, Splits, Mapping[str, str]]:
+    """The photos, their splits, and the class list's descriptions, under DATA's own labels."""
+    listed = config.class_list
+    if not config.data.data:
+        if len(listed) < 2:
+            raise FieldmarkError("--classes names one class only, and a model needs two or more.")
+        logger.info(f"Classes: {len(listed):,} names and no photos: {truncate_list([*listed])}.")
+        return Survey(out), Splits(tuple(sorted(listed, key=natural_key)), (), (), ()), listed
+    photos, dataset = read_photos(config.data, out)
+    listed = match_labels(listed, {sample.label for sample in dataset.samples})
+    splits = split_photos(dataset, config.data, config.general.seed, listed)
+    if listed and (unlisted := [name for name in splits.classes if name not in listed]):
+        logger.warning(f"Note: --classes lacks {truncate_list(unlisted)}, kept for their photos.")
+    if named := classes_without_photos(splits):
+        logger.warning(f"Note: known by their names alone: {truncate_list(named)}.")
+    return photos, splits, listed
+
+
+def classes_without_photos(splits: Splits) -> list[str]:
+    photographed = {sample.label for sample in splits.train}
+    return [name for name in splits.classes if name not in photographed]
+
+
+def split_photos(
+    dataset: Dataset, config: DataConfig, seed: int, named: Collection[str] = ()
+) -> Splits:
     """Split the data, and log what was recognised."""
     splits = make_splits(
-        dataset, seed=seed, shots=config.shots, rate=config.rate, val_fraction=config.val_fraction
+        dataset,
+        seed=seed,
+        shots=config.shots,
+        rate=config.rate,
+        val_fraction=config.val_fraction,
+        named=named,
     )
     logger.info(
         f"Data: {dataset.layout}, {len(splits.classes):,} classes; {len(splits.train):,} training, "
@@ -67,14 +101,15 @@ def drop_unreadable(splits: Splits, photos: Survey, skip: bool) -> tuple[Splits,
         name: tuple(sample for sample in samples if sample.path not in bad)
         for name, samples in splits.by_name().items()
     }
-    if emptied := sorted(set(splits.classes) - {sample.label for sample in kept["train"]}):
+    if emptied := sorted({s.label for s in splits.train} - {s.label for s in kept["train"]}):
         raise FieldmarkError(
             f"No readable training photo is left for {truncate_list(emptied)}. Replace or remove "
             "those that cannot be read."
         )
-    record = {
-        "root": str(photos.root),
-        **{name: [{"path": s.path, "label": s.label} for s in kept[name]] for name in kept},
-        "skipped": [{"path": path, "reason": reason} for path, reason in bad.items()],
-    }
-    return replace(splits, **kept), record
+    skipped = [{"path": path, "reason": reason} for path, reason in bad.items()]
+    return replace(splits, **kept), {"root": str(photos.root), **listing(kept), "skipped": skipped}
+
+
+def listing(parts: Mapping[str, Sequence[Sample]]) -> dict[str, Any]:
+    """Photos as split.json lists them."""
+    return {name: [{"path": s.path, "label": s.label} for s in parts[name]] for name in parts}

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from fieldmark import progress
 from fieldmark.data.dataset import Splits
-from fieldmark.evaluation.calibration import Calibration, calibrate
-from fieldmark.evaluation.metrics import reliability, score
+from fieldmark.evaluation.metrics import class_coverage, reliability, score
 from fieldmark.inference.model import Model
 from fieldmark.inference.model_file import ModelBundle, read_model, write_model
 from fieldmark.inference.scoring import ModelOutputs, labelled_outputs
@@ -21,12 +20,12 @@ from fieldmark.training.stage import FitResult
 
 
 def save_model(folder: RunFolder, result: FitResult, classes: Sequence[str]) -> None:
-    """Calibrate, and write the model file."""
+    """Write the model file, and tell the callbacks."""
     bundle = ModelBundle(
         net=result.net,
         classes=tuple(classes),
         preprocessing=result.config.preprocessing,
-        calibration=calibrate(*result.held_out) if result.held_out else Calibration(),
+        calibration=result.calibration,
         method=result.config.method_name,
         prototypes=result.prototypes,
     )
@@ -44,7 +43,7 @@ def save_and_score(context: RunContext, result: FitResult, splits: Splits) -> di
     for note in saved.calibration.notes():
         logger.warning(f"Note: {note}")
     outputs = {}
-    if (val := result.fold.val) and result.held_out:
+    if result.fold and (val := result.fold.val) and result.held_out:
         outputs["val"] = ModelOutputs(result.held_out.logits[: len(val.labels)], *val)
     if splits.test:  # only now, when nothing is left to choose
         logger.info(f"Scoring {len(splits.test):,} test photos.")
@@ -57,5 +56,6 @@ def save_and_score(context: RunContext, result: FitResult, splits: Splits) -> di
         tensors |= {f"{split}.{name}": tensor.contiguous() for name, tensor in kept.items()}
         scores[split] = score(saved.calibration.probabilities(logits), labels)
         scores[split]["ece_uncalibrated"] = reliability(logits.softmax(1), labels).ece
+        scores[split] |= class_coverage(labels, len(splits.classes))
     write_bytes(folder.path / OUTPUTS, save(tensors, {"format": str(FORMAT)}))
     return scores

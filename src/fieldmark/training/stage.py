@@ -1,7 +1,7 @@
 """`fit_stage`: one method on one or more folds, from a backbone to a scored net."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,17 +10,18 @@ from torch import nn
 from fieldmark import progress
 from fieldmark.algorithms.probe import Probe
 from fieldmark.config.run_config import RunConfig
-from fieldmark.data.dataset import Sample, Splits
+from fieldmark.data.dataset import Splits
 from fieldmark.engine.loader import Loader
 from fieldmark.engine.loop import LoopState
+from fieldmark.evaluation.calibration import Calibration, calibrate
 from fieldmark.evaluation.held_out import HeldOut
-from fieldmark.evaluation.ood import class_means
 from fieldmark.heads.base import FoldFeatures, HeadSolver, LabelledFeatures, LearntHead
 from fieldmark.heads.selection import cross_validate, select_frozen_head, select_tuned_head
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.net import Net
 from fieldmark.progress import logger
 from fieldmark.training.context import RunContext, load_run_backbone
+from fieldmark.training.frozen import FrozenFeatures
 from fieldmark.training.photos import should_balance
 from fieldmark.training.trainer import Trainer
 
@@ -36,20 +37,25 @@ class Stage:
     refit: bool = False  # solve the chosen head again, with the validation photos
     backbone: Backbone | None = None  # for the first fold, in place of newly loaded weights
     head: nn.Linear | None = None  # a trained head; training then continues from it
+    features: FrozenFeatures | None = None  # for a solved head, if some are encoded already
+    use_names: bool = False  # as a prior of a head that is solved on frozen features
+    # Whether the first fold may run another epoch, given its history. The others follow it.
+    has_time: Callable[[list[dict[str, Any]]], bool] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class FitResult:
-    """What a stage made."""
+    """What a stage made. A head from names alone has nothing but its net."""
 
-    config: RunConfig
+    config: RunConfig  # with `stop_after`, if the time ran out
     net: Net
-    prototypes: torch.Tensor  # (C, D), the class means of the head's input
-    solver: HeadSolver  # what made the net's head
-    fold: FoldFeatures  # the first fold's features
-    held_out: HeldOut | None  # every fold's, starting with the first fold's
-    history: list[dict[str, Any]]
-    kept_epoch: int
+    prototypes: torch.Tensor | None = None  # (C, D), the class means of the head's input
+    solver: HeadSolver | None = None  # what made the net's head
+    fold: FoldFeatures | None = None  # the first fold's features
+    held_out: HeldOut | None = None  # every fold's, starting with the first fold's
+    history: list[dict[str, Any]] = field(default_factory=list)
+    kept_epoch: int = 0
+    calibration: Calibration = field(default_factory=Calibration)
 
 
 def uses_solved_head(config: RunConfig) -> bool:
@@ -62,83 +68,81 @@ def fit_stage(context: RunContext, stage: Stage) -> FitResult:
     config, on_main = stage.config, context.runtime.on_main
     for callback in progress.callbacks.get():
         callback.on_stage_start(stage.name, config.method_name)
-    backbone = stage.backbone or load_run_backbone(config)
     if uses_solved_head(config):
-        # A ViT's head may read the mean of the patches beside the class token.
-        by_width = {each.dim: each for each in (backbone, backbone.with_patches()) if each}
-        folds = _encode_folds(context, stage, by_width[max(by_width)])
-        name = config.options.probe_solver
+        features = stage.features or FrozenFeatures(context, config, load_run_backbone(config))
+        folds = _frozen_folds(context, stage, features)
+        name, by_width = config.options.probe_solver, features.by_width
         solver, width, held_out = on_main(lambda: select_frozen_head(name, folds, list(by_width)))
         backbone, neck, state = by_width[width], None, LoopState()
     else:
-        trainer, state, folds = _train_folds(context, stage, backbone)
+        backbone = stage.backbone or load_run_backbone(config)
+        config, trainer, state, folds = _train_folds(context, stage, backbone)
         neck = trainer.net.neck
         if stage.solve_head:
             solver, width, held_out = on_main(lambda: select_tuned_head(folds))
         else:
             solver, width, held_out = cross_validate(LearntHead(), folds)
-    if uses_solved_head(config) or stage.solve_head:
-        logger.info(f"Head: {solver}, on {width:,} features.")
     fold = folds[0].narrowed(width)
     final = fold.joined() if stage.refit else fold
+    if uses_solved_head(config) or stage.solve_head:
+        logger.info(f"Head: {solver}, on {width:,} features.{_describe_names(final)}")
     layer = fold.learnt if fold.learnt and not stage.solve_head else solver.to_linear(final)
     return FitResult(
         config=config,
         net=Net(backbone, layer, neck),
-        prototypes=class_means(*final.train, fold.classes),
+        prototypes=final.prototypes,
         solver=solver,
         fold=fold,
         held_out=held_out,
         history=state.history,
         kept_epoch=state.kept_epoch,
+        calibration=calibrate(*held_out) if held_out else Calibration(),
     )
 
 
-def _encode_folds(context: RunContext, stage: Stage, backbone: Backbone) -> list[FoldFeatures]:
-    """The frozen features are encoded once, and shared by all folds."""
-    config, splits, runtime = stage.config, stage.folds[0], context.runtime
+def _frozen_folds(
+    context: RunContext, stage: Stage, features: FrozenFeatures
+) -> list[FoldFeatures]:
+    config, splits, names = stage.config, stage.folds[0], None
+    if stage.use_names:
+        architecture = features.backbone.spec.architecture
+        names = context.runtime.on_main(lambda: context.names.weights(architecture, splits.classes))
     context.claim()
     logger.info(
         f"Solving for a head on the frozen {config.model.backbone} at "
-        f"{config.preprocessing.size} px, on {runtime}."
+        f"{config.preprocessing.size} px, on {context.runtime}."
     )
-    encoder = context.encoder(config, backbone)
-    parts = context.split_backbone(config, backbone) if config.model.blocks else None
-    if parts and parts[0].stores:  # the same pass then stores what a later fine-tuning reads
-        encoder = replace(encoder, prefix_and_top=parts)
-    samples = splits.train + splits.val
-    features = runtime.sharded(encoder.encode, context.paths(samples)).cpu()
-    row_of = {sample: row for row, sample in enumerate(samples)}
-    number_of = {name: number for number, name in enumerate(splits.classes)}
+    return features.folds(stage.folds, should_balance(config.data, splits), names)
 
-    def take(chosen: Sequence[Sample]) -> LabelledFeatures:
-        labels = torch.tensor([number_of[sample.label] for sample in chosen])
-        return LabelledFeatures(features[[row_of[sample] for sample in chosen]], labels)
 
-    shared: dict[str, Any] = {
-        "classes": len(number_of),
-        "balanced": should_balance(config.data, splits),
-    }
-    return [
-        FoldFeatures(train=take(fold.train), val=take(fold.val) if fold.val else None, **shared)
-        for fold in stage.folds
-    ]
+def _describe_names(fold: FoldFeatures) -> str:
+    if fold.names is None:
+        return ""
+    if fold.name_scale:
+        return " The photos bear out the class names, which serve as a prior."
+    if fold.has_photos.all():
+        return " The class names tell too little here, and go unused."
+    return " The photos do not bear out the class names, so classes without photos may do badly."
 
 
 def _train_folds(
     context: RunContext, stage: Stage, backbone: Backbone
-) -> tuple[Trainer, LoopState, list[FoldFeatures]]:
-    """The first fold's trainer and state, and every fold's features after its own training."""
-    first = Trainer(context, stage.config, stage.folds[0], backbone, stage.head)
+) -> tuple[RunConfig, Trainer, LoopState, list[FoldFeatures]]:
+    """The config as it ran, the first fold's trainer and state, and every fold's tuned features."""
+    config = stage.config
+    first = Trainer(context, config, stage.folds[0], backbone, stage.head)
     context.claim()
     first.log_setup()
-    state = first.fit(stage.name)
+    state = first.fit(stage.name, stage.has_time)
+    if stage.has_time and state.epochs < first.method.epochs:
+        logger.info(f"The time is running out, so the fine-tuning ends after epoch {state.epochs}.")
+        config = config.updated(stop_after=state.epochs)
     folds = [_tuned_features(first)]
     for number, splits in enumerate(stage.folds[1:], start=2):
-        trainer = Trainer(context, stage.config, splits, load_run_backbone(stage.config))
+        trainer = Trainer(context, config, splits, load_run_backbone(config))
         trainer.fit(f"{stage.name}-fold-{number}")
         folds.append(_tuned_features(trainer))
-    return first, state, folds
+    return config, first, state, folds
 
 
 def _tuned_features(trainer: Trainer) -> FoldFeatures:

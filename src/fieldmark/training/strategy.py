@@ -12,6 +12,10 @@ from fieldmark.training.stage import FitResult, Stage, fit_stage
 class Strategy(Protocol):
     """Decides which stages to fit, and whose result to keep. It is given no test photos."""
 
+    @property
+    def splits(self) -> Splits:
+        """After `run`, the photos that it used."""
+
     def run(self) -> FitResult: ...
 
 

@@ -1,6 +1,7 @@
 """A method, its net and its photos, put together for the loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -90,13 +91,16 @@ class Trainer:
         """The whole net, where the method may hold only its top blocks."""
         return Net(self.backbone, self.method.net.head, self.method.net.neck)
 
-    def fit(self, stage: str) -> LoopState:
+    def fit(
+        self, stage: str, has_time: Callable[[list[dict[str, Any]]], bool] | None = None
+    ) -> LoopState:
         """Train from the stage's last checkpoint, and leave `net` ready to be saved."""
         to_device(self.backbone, self.context.runtime.device)
         for name, loader in (("training", self.loop.train), ("validation", self.loop.val)):
             if isinstance(loader.dataset, FeatureDataset):
                 loader.dataset.fill(f"Encoding {name} photos")
-        state = self.loop.fit(self.method, stage, with_prelude=not self._is_warm_start)
+        loop = replace(self.loop, has_time=has_time)
+        state = loop.fit(self.method, stage, with_prelude=not self._is_warm_start)
         self.method.eval().before_save()
         self.adapter.merge(self.backbone)
         self._check_net(self._plain_shapes)

@@ -1,10 +1,9 @@
 """The part of `auto` that depends on the clock: it times this machine for the planner."""
 
 import math
-import time
-from collections.abc import Sequence
 from functools import cache, lru_cache
 from itertools import takewhile
+from typing import Any
 
 from fieldmark import progress
 from fieldmark.config.run_config import RunConfig
@@ -15,99 +14,151 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.models.backbone import Backbone
 from fieldmark.progress import logger
 from fieldmark.runs.plan import Plan
-from fieldmark.training.auto.cost_model import CostModel, Speed, measure_speed
+from fieldmark.training.auto.clock import Clock
+from fieldmark.training.auto.cost_model import (
+    CostModel,
+    Speed,
+    lda_seconds,
+    measure_speed,
+    solve_seconds,
+)
 from fieldmark.training.auto.planner import PlannedStage, Planner, make_candidates, probe_settings
+from fieldmark.training.auto.selection import stage_folds
 from fieldmark.training.context import RunContext, load_run_backbone
+from fieldmark.training.frozen import FrozenFeatures
 from fieldmark.training.stage import FitResult
 
-_BUDGET_SHARE = 0.96  # the rest is for start-up and a machine that slows down
 _NOT_WORTH_TIMING = 16  # photos; encoding so few takes less time than timing the machine
+_STALE_SECONDS = 90  # after these, the machine's load may have changed, so it is timed again
 
 
 class BudgetScheduler:
-    """Adds to a plan the stages that the budget allows. Only the first process uses it."""
+    """What the budget allows with one backbone. Only the first process asks it."""
 
     def __init__(
-        self,
-        context: RunContext,
-        config: RunConfig,
-        splits: Splits,
-        backbone: Backbone,
-        cost: CostModel,
-        started: float,
+        self, context: RunContext, config: RunConfig, splits: Splits, clock: Clock
     ) -> None:
-        self.context, self.config, self.cost = context, config, cost
-        self.deadline = started + _BUDGET_SHARE * config.options.seconds
-        self.encoder = context.encoder(config, backbone)
-        samples = splits.train + splits.val
-        self.paths, self.digests = context.paths(samples), context.digests(samples)
+        self.context, self.config, self.splits, self.clock = context, config, splits, clock
+        self.name, self.samples = config.model.backbone, splits.train + splits.val
         self.planned: list[PlannedStage] = []  # the stages last added, with their estimates
+        backbone, info = load_run_backbone(config), config.backbone
+        self._width = (backbone.with_patches() or backbone).dim
+        folds = len(stage_folds(config, splits, is_frozen=False))
+        self.cost = CostModel(
+            train=len(splits.train),
+            val=len(splits.val),
+            folds=folds,
+            # With enough validation photos, the net that they calibrate is the one to ship.
+            has_final=bool(config.options.final_epochs or folds > 1),
+            cache_bytes=context.features.capacity,
+            solve=solve_seconds(len(splits.train), backbone.dim, len(splits.classes)),
+            lda=self.lda_seconds(len(self.samples)),
+        )
         self._backbone = lru_cache(maxsize=1)(self._load)
-        speed = cache(self._measure)
+        speed = self._speeds = cache(self._measure)
         pinned = {k: v for k, v in config.settings().items() if k in config.pinned_keys()}
-        info = config.backbone
         self.planner = Planner(
             candidates=make_candidates(
                 info.name, info.larger, info.inputs.size, pinned, backbone.can_split
             ),
-            cost=cost,
+            cost=self.cost,
             speed_of=lambda candidate: speed(candidate.backbone, candidate.size, candidate.blocks),
-            seconds_left=self.seconds_left,
+            seconds_left=clock.seconds_left,
             may_shrink="size" not in pinned,
             may_concept_tune=backbone.has_map and "epochs" not in pinned,
         )
+        cheapest = self.planner.candidates[0]
+        probe = config.for_stage("probe", probe_settings(cheapest.size, cheapest.blocks))
+        self.features = FrozenFeatures(context, probe, backbone)
 
-    def seconds_left(self) -> float:
-        return self.deadline - time.perf_counter()
+    def photo_seconds(self) -> float:
+        """Through the whole backbone, at its full size."""
+        return self._speed().frozen + self._speed().forward
 
-    def plan_probe(self) -> Plan:
-        """A plan of one stage, which stays open if fine-tuning may follow."""
-        plan, size = Plan(is_open=True), self.config.preprocessing.size
+    def probe_seconds(self) -> float:
+        """For what is left of the probe."""
+        return self.cost.probe(self._speed(), len(self.features.missing(self.samples)))
+
+    def lda_seconds(self, photos: int) -> float:
+        return lda_seconds(max(1, photos), self._width, len(self.splits.classes))
+
+    def affordable_epochs(self) -> int:
+        """Of the cheapest fine-tuning, after the probe."""
+        cheapest, left = (
+            self.planner.candidates[0],
+            self.clock.seconds_left() - self.probe_seconds(),
+        )
+        views, stored = cheapest.cached_views, len(self.samples)
+        times = {n: self.cost.tuning(self._speed(), views, n, stored) for n in cheapest.epochs}
+        return max((n for n in times if self.cost.val and times[n] <= left), default=0)
+
+    def plan_probe(self, plan: Plan) -> tuple[Plan, float]:
+        """The plan with its first stage, open if fine-tuning may follow, and its seconds."""
+        size, seconds = self.config.preprocessing.size, 0.0
         budget = self.config.options.budget
         logger.info(f"Plan for {budget}; scoring the test photos and the report come on top:")
-        if len(missing := self.encoder.missing(self.digests)) <= _NOT_WORTH_TIMING:
+        if (missing := len(self.features.missing(self.samples))) <= _NOT_WORTH_TIMING:
             plan.add("probe", probe_settings(size))
             logger.info(f"  {plan.stages[0]}  (from stored features)")
         else:
-            self._decode(missing)
-            self._add(plan, [probe := self.planner.probe(len(missing))])
+            self._add(plan, [probe := self.planner.probe(missing)])
+            seconds = probe.seconds
             if probe.settings["size"] < size:
                 plan.is_open = False
                 logger.info("To fit the time, photos are made smaller. Raise --budget to avoid it.")
-            if probe.seconds > self.seconds_left():
-                logger.warning("Even the probe is likely to take longer than the budget.")
         if not self.cost.val:
             plan.is_open = False
             logger.info("With no validation photos to check fine-tuning by, it stops at the probe.")
+        elif self.context.names.are_needed:
+            plan.is_open = False
+            logger.info("Fine-tuning would lose the classes without photos, so it stops there.")
         elif plan.is_open:
             logger.info("  then as much fine-tuning as the rest of the time allows")
-        return plan
+        return plan, seconds + self.cost.lda + self.cost.logistic()
+
+    def has_time_for_logistic(self) -> bool:
+        """A solve of a few seconds is always tried, as a class with one photo depends on it."""
+        seconds = self.cost.logistic()
+        return seconds < 0.05 * self.clock.budget or self.clock.allows(self.cost.lda + seconds)
 
     def plan_tuning(self, plan: Plan, probe: FitResult) -> Plan:
-        """The plan with its remaining stages, now that the probe has shown the true pace."""
-        plan.is_open, seconds = False, plan.stages[0].seconds
-        if probe.held_out and probe.held_out.top1() == 1:
+        """The plan with its remaining stages, for the time that the probe has left."""
+        plan.is_open, held = False, probe.held_out
+        if held and held.top1() == 1 and not probe.calibration.unscored_classes:
             logger.info("No held-out photo is wrong, so fine-tuning has nothing to gain.")
             return plan
-        slowness = max(0.85, seconds / self.planned[0].seconds) if self.planned and seconds else 1
+        if self.clock.elapsed() > _STALE_SECONDS:
+            self._speeds.cache_clear()
         stored = self._count_stored()
-        if stages := self.planner.tuning(stored, slowness):
-            self._decode(range(len(self.paths)))
-            stages = self.planner.tuning(stored, slowness)  # for the time that is left after it
+        if stages := self.planner.tuning(stored):
+            if stages[0].settings["cached_views"] != 1 or stored < len(self.samples):
+                self._decode()
+            stages = self.planner.tuning(stored)  # for the time that is left after it
         self._backbone.cache_clear()
-        left = progress.duration(max(0, self.seconds_left()))
+        left = progress.duration(max(0, self.clock.seconds_left()))
         logger.info(f"Plan for the last {left}:" if stages else "No time is left for fine-tuning.")
         self._add(plan, stages)
         if stages and self.cost.folds > 1:
             logger.info(f"The validation photos are few, so it runs on {self.cost.folds} folds.")
         return plan
 
+    def has_time_for_epoch(self, history: list[dict[str, Any]]) -> bool:
+        last = history[-1]
+        return self.clock.allows(self.cost.rest_of_tuning(last["epoch"], last["seconds"]))
+
     def final_epochs(self, tuned: FitResult) -> int:
         """As many as fit at the fine-tuning's true pace, and at most half of its own."""
+        if not self.cost.has_final:
+            return 0
         times = [row["seconds"] for row in tuned.history if "seconds" in row][-3:]
         pace, speed = sum(times) / len(times), self.planned[0].speed
-        fitting = self.cost.final_epochs(speed, pace, self.seconds_left())
+        fitting = self.cost.final_epochs(speed, pace, self.clock.seconds_left())
         return min(fitting, math.ceil(tuned.config.optim.epochs / 2))
+
+    def _speed(self) -> Speed:
+        speed = self.planner.speed_of(self.planner.candidates[0])
+        assert speed is not None  # it has been loaded at this size before
+        return speed
 
     def _add(self, plan: Plan, stages: list[PlannedStage]) -> None:
         self.planned = stages
@@ -115,24 +166,22 @@ class BudgetScheduler:
             plan.add(stage.method, stage.settings)
             logger.info(f"  {plan.stages[-1]}  (about {progress.duration(stage.seconds)})")
 
-    def _decode(self, photos: Sequence[int]) -> None:
+    def _decode(self) -> None:
         """Decode photos ahead, while there is time, since the cost model leaves decoding out."""
         decoded, side = self.context.decoded, self.config.preprocessing.decode_side
-        in_time = takewhile(lambda _: self.seconds_left() > 0, photos)
-        with progress.bar("Reading photos", len(photos)) as advance:
+        paths, digests = self.context.paths(self.samples), self.context.digests(self.samples)
+        in_time = takewhile(lambda _: self.clock.seconds_left() > 0, range(len(paths)))
+        with progress.bar("Reading photos", len(paths)) as advance:
             for _ in prefetch(
-                lambda n: decode_cached(decoded, self.paths[n], self.digests[n], side), in_time
+                lambda n: decode_cached(decoded, paths[n], digests[n], side), in_time
             ):
                 advance(1)
 
     def _count_stored(self) -> int:
         """The photos whose first view the store holds for the cheapest candidate."""
-        cheapest = self.planner.candidates[0]
-        config = self.config.for_stage("probe", probe_settings(cheapest.size, cheapest.blocks))
-        parts = self.context.split_backbone(
-            config, self._backbone(cheapest.backbone, cheapest.size)
-        )
-        return len(self.digests) - len(parts[0].missing(self.digests)) if parts else 0
+        if (parts := self.features.encoder.prefix_and_top) is None:
+            return 0
+        return len(self.samples) - len(parts[0].missing(self.context.digests(self.samples)))
 
     def _load(self, name: str, size: int) -> Backbone:
         return load_run_backbone(self.config.for_stage("probe", {"backbone": name, "size": size}))

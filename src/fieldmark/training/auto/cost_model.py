@@ -10,11 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from fieldmark.engine.runtime import Runtime
+from fieldmark.heads.selection import MAX_COMPARED_LOGITS
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.devices import inference_batch_size, to_device
+from fieldmark.models.net import Net
 
 _STAGE_SECONDS, _EPOCH_SECONDS = 3.0, 0.3  # for loading weights and writing files
 _CONCEPT_PASSES = 6  # a generous count of whole passes a photo: two views, their keys, and patches
+
+_SOFTMAX_FLOPS = 2000  # what one logit costs in trying all temperatures, as if in a product
 
 
 class Speed(NamedTuple):
@@ -58,6 +62,29 @@ def measure_speed(backbone: Backbone, blocks: int, batch_size: int, runtime: Run
     return Speed(to_cache, forward, timed(step, batch)[0] if blocks else 0.0, 2 * cached[0].numel())
 
 
+def photos_per_second(net: Net, device: torch.device) -> float:
+    """How fast `net` runs here as `predict` runs it, in fp32. Decoding is left out."""
+    to_device(net.eval(), device)
+    side, count = net.backbone.inputs.size, inference_batch_size(device)
+    images = torch.zeros(count, side, side, 3, device=device).permute(0, 3, 1, 2)
+    with torch.no_grad():
+        for rows in (images[: 2 if device.type == "cpu" else None], images):
+            started = time.perf_counter()
+            net(rows).sum().item()  # waits for the device
+    return count / (time.perf_counter() - started)
+
+
+def lda_seconds(photos: int, features: int, classes: int) -> float:
+    """For choosing, fitting and calibrating LDA on two widths, on the CPU of `solve_seconds`."""
+    folds, held_out = min(5, 1 + 8000 / photos), max(min(photos, 2000), photos / 5)
+    covariances = (folds + 1) * 4 * photos * features**2 + 10 * min(photos, features) * features**2
+    fits = (10 * folds + 2) * 8 * classes * features * (features + 256)
+    scoring = (10 * min(held_out * classes, MAX_COMPARED_LOGITS) + 3 * held_out * classes) * (
+        4 * features + _SOFTMAX_FLOPS
+    )
+    return (covariances + fits + scoring) / 3e10
+
+
 def solve_seconds(photos: int, features: int, classes: int) -> float:
     """For one whitened logistic head, on a laptop's CPU of about 30 GFLOPS.
 
@@ -79,20 +106,29 @@ class CostModel:
     train: int  # photos
     val: int
     folds: int = 1  # that a fine-tuning is repeated on
-    use_validation: bool = True  # so that a last fine-tuning adds the validation photos
+    has_final: bool = True  # whether a last fine-tuning adds the validation photos
     cache_bytes: float = math.inf
-    solve: float = 0  # for one head
+    solve: float = 0  # for one logistic head
+    lda: float = 0  # for a whole choice among LDA heads
 
     @property
     def photos(self) -> int:
         return self.train + self.val
 
     def probe(self, speed: Speed, missing: float) -> float:
-        """With `missing` photos' features not yet in the store."""
+        """With LDA alone, and `missing` photos' features not yet in the store."""
         # The mean of the patches needs the whole last block, which the timed pass can skip.
         encoding = 1.08 * (speed.frozen + speed.forward) * missing
-        solves = min(6, 2 + 8000 / self.photos)  # a large set needs fewer folds
-        return encoding + solves * self.solve + _STAGE_SECONDS
+        return encoding + self.lda + _STAGE_SECONDS
+
+    def logistic(self) -> float:
+        """What trying logistic regression adds to the probe. A large set needs fewer folds."""
+        return min(6, 2 + 8000 / self.photos) * self.solve
+
+    def rest_of_tuning(self, epochs_done: int, epoch_seconds: float) -> float:
+        """If the first fold runs one more epoch, and each other fold as many."""
+        epochs = 1 + (self.folds - 1) * (epochs_done + 1.5) + 0.5 * self.folds
+        return epochs * epoch_seconds + self.folds * (5 * self.solve + _STAGE_SECONDS)
 
     def tuning(self, speed: Speed, views: int, epochs: int, stored: int) -> float:
         """With the last fine-tuning. The store has `stored` photos' first view."""
@@ -104,7 +140,7 @@ class CostModel:
         epoch = step * self.train + forward * self.val + _EPOCH_SECONDS
         fold = epochs * epoch + 2 * forward * self.photos + 5 * self.solve + _STAGE_SECONDS
         seconds = frozen * (self.photos * views - stored) + self.folds * fold
-        if self.use_validation:
+        if self.has_final:
             a_photo = default_final_epochs(epochs) * step + forward
             seconds += a_photo * self.photos + self.solve + _STAGE_SECONDS
         return seconds

@@ -87,12 +87,11 @@ class Planner:
             return whole
         return PlannedStage("probe", probe_settings(smaller), seconds, speed)
 
-    def tuning(self, stored: int, slowness: float = 1) -> list[PlannedStage]:
+    def tuning(self, stored: int) -> list[PlannedStage]:
         """The costliest candidate that fits, then Concept-Tuning if time is left even so.
 
         Args:
             stored: The photos whose first view the store holds for the cheapest candidate.
-            slowness: The probe's true time over its estimate.
         """
         cheapest, stages = self.candidates[0], []
         for candidate in self.candidates:
@@ -101,9 +100,7 @@ class Planner:
             # Only the views and epochs may differ for the stored features to serve.
             alike = replace(candidate, cached_views=cheapest.cached_views, epochs=cheapest.epochs)
             reused, views = stored if alike == cheapest else 0, candidate.cached_views
-            times = {
-                n: slowness * self.cost.tuning(speed, views, n, reused) for n in candidate.epochs
-            }
+            times = {n: self.cost.tuning(speed, views, n, reused) for n in candidate.epochs}
             left = self.seconds_left()
             if not (epochs := max((n for n in times if times[n] <= left), default=0)):
                 break
@@ -115,7 +112,7 @@ class Planner:
             shared |= {"epochs": epochs, "select": "last"}
             settings = {**shared, "cached_views": views, "probe_l2": 0.01}
             stages = [PlannedStage("protoreg-lp", settings, times[epochs], speed)]
-            more = slowness * self.cost.concept_tuning(speed, epochs)
+            more = self.cost.concept_tuning(speed, epochs)
             is_last = candidate is self.candidates[-1]
             if is_last and self.may_concept_tune and times[epochs] + more <= left:
                 stages.append(

@@ -1,120 +1,200 @@
 """The strategy of `auto`: run the stages of a plan, and keep the best on held-out photos."""
 
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 
+from fieldmark import progress
 from fieldmark.algorithms.probe import Probe
 from fieldmark.config.auto import AutoOptions
 from fieldmark.config.run_config import RunConfig
 from fieldmark.data.dataset import Splits
-from fieldmark.data.folds import cross_validation_splits, first_folds
-from fieldmark.errors import FieldmarkError
-from fieldmark.evaluation.calibration import calibrate
-from fieldmark.evaluation.ood import class_means
-from fieldmark.features.encoder import Encoder
-from fieldmark.heads.base import LabelledFeatures
-from fieldmark.heads.selection import BEST, cross_validate
-from fieldmark.models.net import Net
+from fieldmark.data.splits import keep_first
+from fieldmark.engine.runtime import is_out_of_memory
+from fieldmark.errors import DivergenceError, FieldmarkError
+from fieldmark.heads.selection import BEST
 from fieldmark.progress import logger
 from fieldmark.runs.folder import MODEL, PLAN
 from fieldmark.runs.plan import Plan, StageRecord
 from fieldmark.training.auto.budget import BudgetScheduler
-from fieldmark.training.auto.cost_model import CostModel, default_final_epochs, solve_seconds
-from fieldmark.training.auto.selection import calibration_holdout, compare_stages, logit_scale
-from fieldmark.training.context import RunContext, load_run_backbone
+from fieldmark.training.auto.clock import Clock, OutOfTimeError
+from fieldmark.training.auto.cost_model import default_final_epochs
+from fieldmark.training.auto.final import continue_tuning
+from fieldmark.training.auto.first_stage import choose_backbone, prepare_probe
+from fieldmark.training.auto.selection import compare_stages, stage_folds
+from fieldmark.training.context import RunContext, load_run_backbone, warn_of_licence
+from fieldmark.training.frozen import FrozenFeatures
 from fieldmark.training.photos import should_balance
 from fieldmark.training.results import save_model
 from fieldmark.training.stage import FitResult, Stage, fit_stage, uses_solved_head
 
-# Folds are added until this many photos are held out. Frozen features are shared by all folds;
-# fine-tuning must be repeated for each.
-_HELD_OUT_FROZEN, _HELD_OUT_TUNED = 2000, 100
-_FINAL_LR_FACTOR = 0.5
-
 
 class Budgeted:
-    """A solved head, then as much fine-tuning as the budget allows; or the stages of `steps`."""
+    """A race, a solved head, then the fine-tuning that the budget allows; or those of `steps`."""
 
     def __init__(
-        self, context: RunContext, config: RunConfig, splits: Splits, started: float
+        self,
+        context: RunContext,
+        config: RunConfig,
+        splits: Splits,
+        clock: Clock,
+        backbones: Sequence[str],
     ) -> None:
-        self.context, self.config, self.splits, self.started = context, config, splits, started
+        self.context, self.config, self.clock, self.backbones = context, config, clock, backbones
         self.on_main = context.runtime.on_main
         self.options: AutoOptions = config.options
-        self.refits = self.options.use_validation and bool(splits.val)
-        seed = config.general.seed
-        self.folds = cross_validation_splits(splits, seed) if self.refits else [splits]
+        self.splits = splits
         self.scheduler: BudgetScheduler | None = None  # None for a plan that is fixed
+        self.features: FrozenFeatures | None = None  # the first stage's, once they are encoded
         self.plan = Plan.from_steps(self.options.steps, self.options.final_epochs)
+        self.plan.max_photos = self.options.max_photos
         # Bad input is refused now, before the folder is claimed.
-        for each in [self._stage(record).config for record in self.plan.stages] or [config]:
+        for each in [self._stage_config(record) for record in self.plan.stages] or [config]:
             context.micro_batches(each)
             if each.method and (each.method.needs or each.backbone != config.backbone):
                 load_run_backbone(each)
+            if each.method and context.names.are_needed and not uses_solved_head(each):
+                raise FieldmarkError(
+                    f"The step {each.method_name} cannot learn a class that has no photos. "
+                    "Keep only the probe in `steps`, or add photos."
+                )
+        if context.names.are_needed and not self.options.use_names:
+            raise FieldmarkError("A class without photos needs its name. Drop use_names=false.")
         user_set_blocks = "blocks" in config.explicit or config.model.adapter == "all"
         if user_set_blocks and config.model.blocks == "all" and not self.plan.stages:
             raise FieldmarkError("auto tunes top blocks. Give blocks a number, or name a --method.")
 
+    @property
+    def refits(self) -> bool:
+        """Whether the model is to learn from the validation photos in the end."""
+        return self.options.use_validation and bool(self.splits.val)
+
     def run(self) -> FitResult:
         self._start()
         best: FitResult | None = None
-        history, number = [], 0
-        while number < len(self.plan.stages):  # the first stage may add the others
-            record, number, started = self.plan.stages[number], number + 1, time.perf_counter()
+        history: list[dict[str, Any]] = []
+        # The first stage may add the others, and a loop over a list sees what is appended to it.
+        for number, record in enumerate(self.plan.stages, start=1):
+            if record.timed_out:
+                continue
             logger.info(f"Stage {number}: {record}")
-            result = fit_stage(self.context, self._stage(record))
-            record.seconds = record.seconds or time.perf_counter() - started
-            history += result.history
-            if self._is_better(result, best, record, number):
-                # A resumed run may have a later stage's model on disk, which is no worse.
-                self._save_model(result, replace_existing=best is not None)
-                best, self.plan.selected = result, record.name
-            if self.plan.is_open:
-                self._plan_tuning(result)
+            is_last_hope = best is None and record is self.plan.stages[-1]
+            fit = partial(self._fit, record, is_first=best is None)
+            if result := fit() if is_last_hope else self._attempt(fit, record, best is not None):
+                history += result.history
+                if self._is_better(result, best, record, number):
+                    # A resumed run may have a later stage's model on disk, which is no worse.
+                    self._save_model(result, replace_existing=bool(best) or self.plan.is_open)
+                    best, self.plan.selected = result, record.name
+                if self.plan.is_open:
+                    self._plan_tuning(result)
             self._save_plan()
         assert best is not None
         if epochs := self._final_epochs(best):
             logger.info("Final stage: more fine-tuning, with the validation photos too.")
-            best, more = self._continue_tuning(best, epochs)
-            history += more
+            tune = partial(continue_tuning, self.context, self.splits, best, epochs)
+            if final := self._attempt(tune, None, has_model=True):
+                best, history = final, history + final.history
+            else:
+                self.plan.final_epochs = 0
+                self._save_plan()
         return replace(best, history=history)
 
     def _start(self) -> None:
         """Claim the folder, and settle on the given plan, the stored one or a new one."""
-        context, splits = self.context, self.splits
-        backbone = load_run_backbone(self.config)
-        context.claim()
-        if not self.plan.stages and self.on_main(lambda: context.folder.has(PLAN)):
+        context, given = self.context, self.plan
+        if given.stages:
+            load_run_backbone(self.config)  # a failure comes before the folder is claimed
+        elif self.on_main(context.folder.has_own_plan):
+            context.claim()
             self.plan = self.on_main(lambda: Plan.from_json(context.folder.read(PLAN)))
             logger.info("Resuming the earlier plan.")
+        self._limit_photos()
+        if not self.plan.stages and not self.plan.backbone and len(self.backbones) > 1:
+            self.scheduler = choose_backbone(
+                context, self.config, self.splits, self.clock, self.backbones, self.plan
+            )
+        elif not self.plan.backbone and self.backbones[0] != self.config.model.backbone:
+            self.plan.backbone = self.backbones[0]
+        if self.plan.backbone:
+            self._adopt(self.plan.backbone)
         if self.plan.is_open or not self.plan.stages:
-            cost = CostModel(
-                train=len(splits.train),
-                val=len(splits.val),
-                folds=len(first_folds(self.folds, _HELD_OUT_TUNED)),
-                use_validation=self.refits,
-                cache_bytes=context.features.capacity,
-                solve=solve_seconds(len(splits.train), backbone.dim, len(splits.classes)),
+            self.plan.is_open = True
+            self.scheduler = self.scheduler or BudgetScheduler(
+                context, self.config, self.splits, self.clock
             )
-            self.scheduler = BudgetScheduler(
-                context, self.config, splits, backbone, cost, self.started
-            )
-            if not self.plan.stages:
-                self.plan = self.on_main(self.scheduler.plan_probe)
-                self.plan.final_epochs = self.options.final_epochs
+        context.claim()
+        if self.plan.backbone:
+            self.on_main(lambda: context.folder.record_winner(self.config.identity))
+        if self.scheduler and not self.plan.stages:
+            self._save_plan()  # a run that is stopped in the long encoding need not race again
+            self.plan, self.features = prepare_probe(self.scheduler, self.plan)
+            self._limit_photos()
         self._save_plan()
 
-    def _stage(self, record: StageRecord) -> Stage:
+    def _adopt(self, backbone: str) -> None:
+        before, self.config = self.config, self.config.updated(backbone=backbone)
+        if before.backbone != self.config.backbone:
+            warn_of_licence(self.config)
+
+    def _limit_photos(self) -> None:
+        if self.plan.max_photos:
+            self.splits = keep_first(self.splits, self.plan.max_photos, self.config.general.seed)
+
+    def _stage_config(self, record: StageRecord) -> RunConfig:
         config = self.config.for_stage(record.method, record.settings)
         if config.method is Probe and "probe_solver" not in config.explicit:
-            config = config.updated(probe_solver=BEST, probe_l2=None)
-        held_out = _HELD_OUT_FROZEN if uses_solved_head(config) else _HELD_OUT_TUNED
-        folds = first_folds(self.folds, held_out)
-        return Stage(
-            name=record.name, config=config, folds=folds, solve_head=True, refit=self.refits
+            return config.updated(probe_solver=BEST, probe_l2=None)
+        return config
+
+    def _fit(self, record: StageRecord, is_first: bool) -> FitResult:
+        config, started = self._stage_config(record), time.perf_counter()
+        features, self.features = self.features, None
+        stage = Stage(
+            name=record.name,
+            config=config,
+            folds=stage_folds(self.config, self.splits, is_frozen=uses_solved_head(config)),
+            solve_head=True,
+            refit=self.refits,
+            features=features,
+            use_names=self.options.use_names,
+            has_time=self.scheduler.has_time_for_epoch if self.scheduler and not is_first else None,
         )
+        result = fit_stage(self.context, stage)
+        record.seconds, record.dropped = record.seconds or time.perf_counter() - started, None
+        if stop_after := result.config.optim.stop_after:
+            record.settings["stop_after"] = stop_after
+        return result
+
+    def _attempt(
+        self, fit: Callable[[], FitResult], record: StageRecord | None, has_model: bool
+    ) -> FitResult | None:
+        """The stage's result, or None if it fails or outlasts the budget."""
+        # A process cannot leave a stage alone, since the others would wait for it for ever.
+        is_alone = self.context.runtime.ranks == 1
+        watch = [self.clock] if is_alone and has_model and self.scheduler else []
+        timed_out = False
+        try:
+            with progress.using(progress.callbacks, [*progress.callbacks.get(), *watch]):
+                return fit()
+        except DivergenceError as error:
+            reason = f"{str(error).partition('. ')[0]}."  # its advice is for a run that ends there
+        except (FieldmarkError, torch.linalg.LinAlgError) as error:
+            if not is_alone:
+                raise
+            reason, timed_out = str(error), isinstance(error, OutOfTimeError)
+        except RuntimeError as error:
+            if not (is_alone and is_out_of_memory(error)):
+                raise
+            reason = "The device ran out of memory. --accumulate 2 or more needs less."
+        logger.warning(f"Note: the stage is dropped, and the run goes on without it. {reason}")
+        if record:
+            record.dropped, record.timed_out = reason, timed_out
+        return None
 
     def _is_better(
         self, result: FitResult, best: FitResult | None, record: StageRecord, number: int
@@ -126,6 +206,9 @@ class Budgeted:
             brier = held.brier(balanced).mean().item()
             record.scores = {"top1": held.top1(), "brier": brier, "count": len(held.labels)}
             words.append(f"top-1 {held.top1():.1%} on {len(held.labels):,} held-out photos")
+            if unscored := result.calibration.unscored_classes:
+                classes = len(self.splits.classes)
+                words[0] += f" of {classes - unscored:,} of the {classes:,} classes"
         if held and (earlier := best and best.held_out):
             is_better, gain = self.on_main(lambda: compare_stages(held, earlier, balanced))
             words[0] += f" ({100 * gain:+.1f} points on the same photos)"
@@ -141,13 +224,18 @@ class Budgeted:
     def _plan_tuning(self, probe: FitResult) -> None:
         scheduler = self.scheduler
         assert scheduler is not None
-        self.plan = self.on_main(lambda: scheduler.plan_tuning(self.plan, probe))
+        planned = self.on_main(lambda: scheduler.plan_tuning(self.plan, probe))
+        self.plan.stages[1:], self.plan.is_open = planned.stages[1:], False
 
     def _save_plan(self) -> None:
-        """The config gets the steps too, so that it repeats the run without the clock."""
+        """The config gets what was decided too, so that it repeats the run without the clock."""
         plan, folder = self.plan, self.context.folder
-        steps = () if plan.is_open else plan.steps
-        options = replace(self.options, steps=steps, final_epochs=plan.final_epochs)
+        options = replace(
+            self.options,
+            steps=() if plan.is_open else plan.steps,
+            final_epochs=plan.final_epochs,
+            max_photos=plan.max_photos,
+        )
         self.on_main(lambda: folder.write(PLAN, plan.to_json()))
         self.on_main(lambda: folder.write_config(self.config.to_toml(options)))
 
@@ -156,47 +244,11 @@ class Budgeted:
         if not (self.refits and method and method.warm_start):
             return 0
         if self.plan.final_epochs is None:
-            self.plan.final_epochs = default_final_epochs(best.config.optim.epochs)
             if scheduler:
                 self.plan.final_epochs = self.on_main(lambda: scheduler.final_epochs(best))
+            elif self.options.steps or len(stage_folds(self.config, self.splits, False)) > 1:
+                self.plan.final_epochs = default_final_epochs(best.config.optim.epochs)
+            else:  # a resumed plan, which ends as the clock's would
+                self.plan.final_epochs = 0
             self._save_plan()
         return self.plan.final_epochs
-
-    def _continue_tuning(
-        self, best: FitResult, epochs: int
-    ) -> tuple[FitResult, list[dict[str, object]]]:
-        """Go on from the best stage's net, in place, on all photos but a calibration hold-out.
-
-        The validation scores and the calibration stay those of the best stage.
-        """
-        splits, optim = self.splits, best.config.optim
-        holdout = calibration_holdout(splits, self.config.general.seed)
-        train = tuple(sample for sample in splits.train + splits.val if sample not in holdout)
-        rates = {"lr": _FINAL_LR_FACTOR * optim.lr, "head_lr": _FINAL_LR_FACTOR * optim.head_lr}
-        stage = Stage(
-            name="final",
-            config=best.config.updated(epochs=epochs, **rates),
-            folds=[replace(splits, train=train, val=())],
-            backbone=best.net.backbone,
-            head=best.fold.learnt,
-        )
-        tuned = fit_stage(self.context, stage)
-        fold, scale = tuned.fold, 1.0
-        if holdout and best.held_out and best.fold.val:
-            rows = torch.tensor([splits.val.index(sample) for sample in holdout])
-            encoder = Encoder.for_net(
-                tuned.net, best.config.preprocessing, self.context.runtime.device
-            )
-            features = encoder.encode(self.context.paths(holdout))
-            fold = replace(fold, val=LabelledFeatures(features, best.fold.val.labels[rows]))
-            after = cross_validate(best.solver, [fold]).held_out
-            assert after is not None
-            temperature = calibrate(*best.held_out).temperature
-            scale = logit_scale(
-                best.held_out.logits[rows] / temperature, after.logits / temperature
-            )
-        fold = fold.joined()
-        net = Net(tuned.net.backbone, best.solver.to_linear(fold, scale), tuned.net.neck)
-        return replace(
-            best, net=net, prototypes=class_means(*fold.train, fold.classes)
-        ), tuned.history

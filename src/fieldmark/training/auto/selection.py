@@ -1,14 +1,28 @@
-"""Choose between stages, and keep the chosen one's calibration true through further tuning."""
+"""Held-out photos: which there are, which stage they favour, and what they show of calibration."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from fieldmark.config.run_config import RunConfig
 from fieldmark.data.dataset import Sample, Splits
-from fieldmark.data.folds import shuffled_groups
+from fieldmark.data.folds import cross_validation_splits, first_folds, shuffled_groups
 from fieldmark.evaluation.held_out import HeldOut
 
+# Folds are added until this many photos are held out. Frozen features are shared by all folds;
+# fine-tuning must be repeated for each.
+HELD_OUT_FROZEN, HELD_OUT_TUNED = 2000, 100
 _FEW_PHOTOS = 200  # held out; below it, a gain must exceed its standard error
 _MAX_HOLDOUT, _HOLDOUT_SHARE = 12, 0.25  # of the validation photos
+
+
+def stage_folds(config: RunConfig, splits: Splits, is_frozen: bool) -> Sequence[Splits]:
+    """The run's own split, and as many further folds as a stage of `auto` needs."""
+    held_out = HELD_OUT_FROZEN if is_frozen else HELD_OUT_TUNED
+    if not config.options.use_validation or not 0 < len(splits.val) < held_out:
+        return [splits]
+    return first_folds(cross_validation_splits(splits, config.general.seed), held_out)
 
 
 def compare_stages(new: HeldOut, old: HeldOut, balanced: bool) -> tuple[bool, float]:

@@ -1,0 +1,53 @@
+"""Which backbone is likely to give the best model in the end, from a few held-out photos."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+# A lead on few photos shrinks as the photos grow in number: the ratio of two backbones' losses is
+# raised to the power (photos raced / all photos) ** _FADING.
+_FADING = 0.25
+# Fine-tuning removes about this share of the loss, given enough epochs and photos a class.
+_TUNING_GAIN, _ENOUGH_EPOCHS, _ENOUGH_PHOTOS = 0.35, 8, 20
+_TIE, _CLEAR = 0.5, 2.0  # in standard errors of the paired difference
+_NEGLIGIBLE = 0.005  # in Brier score: about a quarter of a point of top-1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standing:
+    """A backbone after a round."""
+
+    name: str
+    losses: Tensor  # (N,), the Brier score of each held-out photo; the same photos for all
+    seconds: float  # to encode a photo
+    epochs: int  # of fine-tuning that the budget would leave it
+
+
+def rank(standings: Sequence[Standing], share: float, photos_per_class: float) -> list[str]:
+    """The names that are still in the race, with the present winner first.
+
+    Args:
+        standings: Every backbone of the round.
+        share: The photos of the round over all the run's photos.
+        photos_per_class: Of the whole run.
+    """
+    least = min(each.losses.mean().item() for each in standings) + _NEGLIGIBLE
+
+    def projected(standing: Standing) -> Tensor:
+        ratio = (standing.losses.mean().item() + _NEGLIGIBLE) / least
+        gain = _TUNING_GAIN * min(1, standing.epochs / _ENOUGH_EPOCHS)
+        gain *= min(1, photos_per_class / _ENOUGH_PHOTOS)
+        return standing.losses * ratio ** (share**_FADING - 1) * (1 - gain)
+
+    losses = {each.name: projected(each) for each in standings}
+    best = min(losses.values(), key=lambda each: each.mean())
+
+    def is_within(standing: Standing, errors: float) -> bool:
+        behind = losses[standing.name] - best
+        error = behind.std(correction=0) / len(behind) ** 0.5
+        return bool(behind.mean() <= errors * error + _NEGLIGIBLE)
+
+    winner = min((each for each in standings if is_within(each, _TIE)), key=lambda s: s.seconds)
+    rivals = (each for each in standings if each is not winner and is_within(each, _CLEAR))
+    return [winner.name, *(each.name for each in rivals)]

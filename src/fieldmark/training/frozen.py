@@ -1,0 +1,86 @@
+"""A frozen backbone's features of a run's photos."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fieldmark import progress
+from fieldmark.config.run_config import RunConfig
+from fieldmark.data.dataset import Sample, Splits
+from fieldmark.data.threads import batched
+from fieldmark.heads.base import FoldFeatures, LabelledFeatures
+from fieldmark.models.backbone import Backbone
+from fieldmark.models.devices import inference_batch_size
+from fieldmark.training.context import RunContext
+
+_BATCHES_BETWEEN_CHECKS = 4
+
+
+class FrozenFeatures:
+    """Encodes each photo once, for all the folds and heads that need it."""
+
+    def __init__(self, context: RunContext, config: RunConfig, backbone: Backbone) -> None:
+        self.context, self.config, self.backbone = context, config, backbone
+        # A ViT's head may read the mean of the patches beside the class token.
+        self.by_width = {each.dim: each for each in (backbone, backbone.with_patches()) if each}
+        widest = self.by_width[max(self.by_width)]
+        self.encoder = context.encoder(config, widest)
+        parts = context.split_backbone(config, widest) if config.model.blocks else None
+        if parts and parts[0].stores:  # the same pass then stores what a later fine-tuning reads
+            self.encoder = replace(self.encoder, prefix_and_top=parts)
+        self._rows: dict[Sample, Tensor] = {}
+
+    def store_pooled_only(self) -> None:
+        """Stop storing the frozen blocks' large output, as no fine-tuning will read it."""
+        self.encoder.prefix_and_top = None
+
+    def missing(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Those that would have to go through the backbone."""
+        new = [sample for sample in samples if sample not in self._rows]
+        return [new[number] for number in self.encoder.missing(self.context.digests(new))]
+
+    def encode(self, samples: Sequence[Sample]) -> None:
+        if new := [sample for sample in samples if sample not in self._rows]:
+            rows = self.context.runtime.sharded(self.encoder.encode, self.context.paths(new))
+            self._rows.update(zip(new, rows.cpu(), strict=True))
+
+    def encode_while(self, samples: Sequence[Sample], go_on: Callable[[int], bool]) -> int:
+        """Encode in order while `go_on(the number done)` holds, and return that number."""
+        runtime, done = self.context.runtime, 0
+        size = _BATCHES_BETWEEN_CHECKS * inference_batch_size(runtime.device) * runtime.ranks
+        with progress.bar("Encoding photos", len(samples)) as advance:
+            for part in batched(samples, size):
+                if not runtime.on_main(lambda: go_on(done)):  # noqa: B023 (called at once)
+                    break
+                with progress.using(progress.callbacks, ()):  # they hear of the whole pass
+                    self.encode(part)
+                done += len(part)
+                advance(len(part))
+        return done
+
+    def folds(
+        self, folds: Sequence[Splits], balanced: bool, names: Tensor | None
+    ) -> list[FoldFeatures]:
+        """The features of folds that all divide the same photos."""
+        self.encode(folds[0].train + folds[0].val)
+        if names is not None:  # they say nothing of the mean patch
+            names = pad(names, (0, max(self.by_width) - names.shape[1]))
+        number_of = {name: number for number, name in enumerate(folds[0].classes)}
+
+        def take(samples: Sequence[Sample]) -> LabelledFeatures:
+            labels = torch.tensor([number_of[sample.label] for sample in samples])
+            return LabelledFeatures(torch.stack([self._rows[each] for each in samples]), labels)
+
+        return [
+            FoldFeatures(
+                train=take(fold.train),
+                val=take(fold.val) if fold.val else None,
+                classes=len(number_of),
+                balanced=balanced,
+                names=names,
+            )
+            for fold in folds
+        ]

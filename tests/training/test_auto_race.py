@@ -1,0 +1,137 @@
+"""The choice among backbones."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import fieldmark
+from fieldmark import FieldmarkError
+from fieldmark.config.run_config import resolve
+from fieldmark.features.encoder import Encoder
+from fieldmark.training.auto import budget, race
+from fieldmark.training.auto.ranking import Standing, rank
+from tests.photo_sets import snapshot, write_set
+
+QUICK = {"device": "cpu", "precision": "fp32", "report": False, "epochs": 2, "batch_size": 8}
+
+
+@pytest.fixture(scope="module")
+def entrants(trained, photos, tiny, tmp_path_factory):
+    """A backbone whose first layer sees nothing, and one that sees."""
+    folder = tmp_path_factory.mktemp("entrants")
+    weights = load_file(trained.model_path)
+    weights["backbone.model.conv1.0.weight"].zero_()
+    with safe_open(trained.model_path, "pt") as file:
+        save_file(weights, folder / "blind.safetensors", file.metadata())
+    seeing = fieldmark.train(photos, folder / "run", method="probe", **tiny["vit"]).model_path
+    return [str(folder / "blind.safetensors"), str(seeing)]
+
+
+def standing(name, loss, seconds, epochs=0, seed=0):
+    noise = torch.randn(200, generator=torch.Generator().manual_seed(seed))
+    losses = loss * (1 + 0.5 * (noise - noise.mean()))
+    return Standing(name=name, losses=losses, seconds=seconds, epochs=epochs)
+
+
+def test_the_cheaper_wins_a_tie_and_a_clear_loser_is_dropped():
+    field = [standing("large", 0.30, 3), standing("small", 0.305, 1, seed=1)]
+    assert rank([*field, standing("poor", 0.6, 0.5, seed=2)], 1, 5) == ["small", "large"]
+    assert rank([field[0], standing("small", 0.4, 1, seed=1)], 1, 5) == ["large"]
+
+
+def test_time_for_fine_tuning_outweighs_a_lead_only_where_photos_are_many():
+    field = [standing("large", 0.3, 3), standing("small", 0.42, 1, epochs=8, seed=1)]
+    assert rank(field, 0.05, 60)[0] == "small"
+    assert rank(field, 1, 5)[0] == "large"
+
+
+@given(st.lists(st.tuples(st.floats(0, 1), st.integers(0, 8)), min_size=1, max_size=4))
+def test_the_order_of_entry_does_not_choose(entries):
+    field = [standing(str(n), loss, n + 1, epochs, n) for n, (loss, epochs) in enumerate(entries)]
+    assert rank(field, 0.2, 10)[0] == rank(field[::-1], 0.2, 10)[0]
+
+
+def test_the_loser_sees_few_photos_and_the_winner_each_once(entrants, tmp_path, monkeypatch):
+    data, encoded, compute = write_set(tmp_path / "data", train=50), [], Encoder._compute
+    monkeypatch.setattr(Encoder, "_compute", lambda s, x: encoded.append(len(x)) or compute(s, x))
+    monkeypatch.setenv("FIELDMARK_CACHE", str(data / "train/red/0.png"))  # cannot be written
+    run = fieldmark.train(data, tmp_path / "run", backbones=entrants, score_test=False, **QUICK)
+    assert run.metrics["backbone"] == run.plan.backbone == run.config["backbone"] == entrants[1]
+    assert [[each["count"] for each in entry.rounds] for entry in run.plan.race] == [[64], [64]]
+    assert sum(encoded) == 64 + 150
+    assert run.metrics["photos_per_second"] > 0
+
+
+def test_a_raced_run_is_found_again_and_repeated_without_a_race(
+    entrants, photos, tmp_path, monkeypatch
+):
+    run = fieldmark.train(photos, tmp_path / "a", backbones=entrants, **QUICK)
+    before, config = snapshot(run.folder), run.folder / "config.toml"
+    monkeypatch.setattr(budget, "measure_speed", lambda *_: pytest.fail("timed the machine"))
+    fieldmark.train(photos, run, backbones=entrants, **QUICK)
+    fieldmark.train(config=config, out=run)
+    assert snapshot(run.folder) == before
+    with pytest.raises(FieldmarkError, match="differs from this one"):
+        fieldmark.train(photos, run, backbones=entrants, backbone=entrants[0], **QUICK)
+    again = fieldmark.train(config=config, out=tmp_path / "b")
+    assert again.model_path.read_bytes() == run.model_path.read_bytes()
+
+
+@pytest.mark.parametrize("saves", [1, 2])  # the rough model, and the winner's probe
+def test_stopped_early_it_leaves_a_model_and_goes_on(saves, entrants, photos, tmp_path):
+    saved = []
+
+    class Stop(fieldmark.Callback):
+        def on_model_saved(self, path):
+            saved.append(path)
+            if len(saved) == saves:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fieldmark.train(photos, tmp_path, backbones=entrants, callback=Stop(), **QUICK)
+    assert fieldmark.load(tmp_path).classes == ["blue", "green", "red"]
+    run = fieldmark.train(photos, tmp_path, backbones=entrants, **QUICK)
+    assert (run.metrics["backbone"], run.metrics["test"]["top1"]) == (entrants[1], 1)
+
+
+def test_offline_it_races_what_is_cached(entrants, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    absent = ["resnet18.a1_in1k", "resnet34.a1_in1k"]
+    run = fieldmark.train(photos, tmp_path / "a", backbones=[absent[0], *entrants], **QUICK)
+    assert "not cached" in run.plan.race[0].left_out
+    assert run.metrics["backbone"] == entrants[1]
+    with pytest.raises(FieldmarkError, match="not cached"):
+        fieldmark.train(photos, tmp_path / "b", backbones=absent, **QUICK)
+    assert not (tmp_path / "b").exists()
+
+
+def test_a_short_budget_downloads_no_rival(entrants, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(race, "BACKBONES", (entrants[1], "siglip2-base"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("fieldmark.models.hub.fetch", lambda *_: pytest.fail("downloaded"))
+    run = fieldmark.train(photos, tmp_path / "run", budget="2m", **QUICK)
+    assert "not downloaded yet" in run.plan.race[1].left_out
+
+
+@pytest.mark.parametrize(
+    ("given", "races", "on_gpu", "expected"),
+    [
+        ({}, True, False, ["dinov2-small", "siglip2-base", "dinov2-base"]),
+        ({}, True, True, ["dinov2-small", "siglip2-base", "dinov2-base", "dinov2-large"]),
+        ({}, False, False, ["dinov2-small"]),  # in a study
+        ({"backbone": "dinov2-base"}, True, True, ["dinov2-base"]),
+        ({"steps": ["probe"]}, True, False, ["dinov2-small"]),
+        (
+            {"backbones": "DINOv2-base, dinov2-base,dinov3-small"},
+            False,
+            False,
+            ["dinov2-base", "dinov3-small"],
+        ),
+    ],
+)
+def test_who_takes_part(given, races, on_gpu, expected):
+    assert race.backbones_to_race(resolve({"data": ".", **given}), races, on_gpu, False) == expected
