@@ -31,9 +31,9 @@ def truncate_list(items: Sequence[object], limit: int = 5, separator: str = ", "
 
 
 def require(extra: str, purpose: str, *modules: str) -> None:
-    """Refuse with the install command unless every module of an extra is there."""
+    """Refuse with the install command unless every module is there. `extra` may be empty."""
     if missing := [module for module in modules if find_spec(module) is None]:
         raise FieldmarkError(
             f"{purpose} needs {' and '.join(missing)}. In fieldmark's folder, run: "
-            f'pip install ".[{extra}]"'
+            + (f'pip install ".[{extra}]"' if extra else "pip install .")
         )

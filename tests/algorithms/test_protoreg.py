@@ -6,6 +6,8 @@ import torch
 from fieldmark import Batch, FieldmarkError, protoreg_loss
 from fieldmark.algorithms.protoreg import ProtoReg
 from fieldmark.algorithms.protoreg_lp import ProtoRegLP
+from fieldmark.heads.base import FoldFeatures, LabelledFeatures
+from fieldmark.heads.lda import LDA
 from fieldmark.options import parse_options
 from tests.support import tiny_net, tiny_task
 
@@ -77,6 +79,18 @@ def test_learnt_prototypes_start_as_a_copy_of_the_bias_free_probe():
     method(batch)["sep"].backward()
     assert method.prototypes.grad.any()
     assert head.weight.grad is None
+
+
+def test_they_can_start_from_a_solved_head_which_keeps_its_bias():
+    method, _ = ready(ProtoRegLP, probe_solver="lda")
+    net, train = method.net.eval(), method.task.train
+    fold = FoldFeatures(train=LabelledFeatures(train.encode(net.features), train.labels), classes=3)
+    solved = [LDA(shrinkage=each).fit(fold) for each in LDA.space["shrinkage"]]
+    assert any(
+        torch.allclose(method.prototypes, weight, atol=1e-4)
+        and torch.allclose(net.head.bias, bias, atol=1e-4)
+        for weight, bias in solved
+    )
 
 
 def test_the_head_can_be_random_or_tied_and_the_prototypes_fixed():

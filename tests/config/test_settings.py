@@ -59,7 +59,6 @@ def test_another_method_leaves_the_configs_options_behind(tmp_path):
         ({"rate": 15}, "rate must be above 0 and at most 1"),
         ({"adapter": "lorra"}, "adapter must be 'all' or 'top-blocks'"),
         ({"probe_solver": "svm"}, "probe_solver must be 'exact' or 'epochs' or 'lda'"),
-        ({"probe_solver": "lda"}, "needs a bias"),
         ({"method": "probe", "probe_solver": "lda", "probe_l2": 1}, "probe_l2 is for"),
         ({"refine": "bank"}, "refine must be 'learn' or 'none'"),
     ],

@@ -162,6 +162,17 @@ def test_added_classes_are_learnt_and_the_old_ones_kept(shipped, photos, new_pho
     assert not all(each.unknown for each in model.predict(new_photos / "test"))
 
 
+def test_the_margin_holds_the_new_classes_back_by_that_many_logits(shipped, new_photos, tmp_path):
+    plain, held = (
+        read_model(fieldmark.add(shipped, new_photos, tmp_path / str(margin), margin=margin))
+        for margin in (0, 3)
+    )
+    lowered = (plain.net.head.bias - held.net.head.bias) / held.calibration.temperature
+    assert lowered.tolist() == pytest.approx([0] * 3 + [3] * (len(lowered) - 3), abs=1e-3)
+    with pytest.raises(FieldmarkError, match="0 or more"):
+        fieldmark.add(shipped, new_photos, tmp_path / "no", margin=float("nan"))
+
+
 def test_one_photo_adds_a_class_to_a_head_without_bias(
     shipped, photos, new_photos, tmp_path, capsys
 ):

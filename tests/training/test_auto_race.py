@@ -33,7 +33,7 @@ def entrants(trained, photos, tiny, tmp_path_factory):
 def standing(name, loss, seconds, epochs=0, seed=0):
     noise = torch.randn(200, generator=torch.Generator().manual_seed(seed))
     losses = loss * (1 + 0.5 * (noise - noise.mean()))
-    return Standing(name=name, losses=losses, seconds=seconds, epochs=epochs)
+    return Standing(name=name, losses=losses, seconds=seconds, epochs=epochs, gain=0.35)
 
 
 def test_the_cheaper_wins_a_tie_and_a_clear_loser_is_dropped():

@@ -25,11 +25,6 @@ class ProtoRegLPOptions(LPFTOptions, PrototypeOptions):
     def __post_init__(self) -> None:
         LPFTOptions.__post_init__(self)
         PrototypeOptions.__post_init__(self)
-        if self.uses_solved_head:
-            raise ValueError(
-                f"probe_solver={self.probe_solver} needs a bias, which protoreg-lp's head lacks. "
-                "Use exact or epochs."
-            )
         if (self.head, self.refine) == ("tied", "none"):
             raise ValueError("With head=tied the prototypes move with the head: drop refine=none.")
 
@@ -43,7 +38,8 @@ class ProtoRegLP(PrototypeMethod, LPFT):
 
     def __init__(self, net: Net, options: ProtoRegLPOptions, task: Task) -> None:
         super().__init__(net, options, task)
-        net.head.register_parameter("bias", None)  # so that a row alone stands for its class
+        if not options.uses_solved_head:  # those need their bias
+            net.head.register_parameter("bias", None)  # so that a row alone stands for its class
         self.prototypes = (
             net.head.weight
             if options.head == "tied"

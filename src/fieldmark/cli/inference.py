@@ -118,6 +118,10 @@ def add(
         Path | None, Argument(help="Photos of the new classes, as train reads them.")
     ] = None,
     classes: common.ClassList = None,
+    margin: Annotated[
+        float | None,
+        Option(help="By how many logits a new class must win. Default: 1; 2 if fine-tuned."),
+    ] = None,
     image_column: common.ImageColumn = None,
     label_column: common.LabelColumn = None,
     skip_unreadable: common.SkipUnreadable = False,

@@ -1,5 +1,6 @@
 """New classes from a few photos or from their names, without the old training data."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -28,6 +29,10 @@ from fieldmark.progress import logger
 from fieldmark.runs.files import check_outside, user_path
 from fieldmark.runs.folder import MODEL
 
+# In logits. Real photos of an old class stray further from its prototype than the pseudo-features
+# do, and most of all once fine-tuning has pulled the training photos towards it.
+_FROZEN_MARGIN, _TUNED_MARGIN = 1.0, 2.0
+
 
 def add(
     model: str | PathLike[str],
@@ -35,6 +40,7 @@ def add(
     out: str | PathLike[str] | None = None,
     *,
     classes: str | PathLike[str] | Sequence[str] | None = None,
+    margin: float | None = None,
     image_column: str | None = None,
     label_column: str | None = None,
     skip_unreadable: bool = False,
@@ -49,6 +55,8 @@ def add(
         out: A new .safetensors file, or a new folder for one.
         classes: Class names or a file of them, as for `train`. Those that have no photos are added
             by name, which needs a model on siglip2-base.
+        margin: In logits, by how much a class that is added from photos must beat the old ones.
+            0 treats all classes alike. By default 1, and 2 on a fine-tuned backbone.
         image_column: A table's column of photos.
         label_column: A table's column of labels.
         skip_unreadable: Go on without photos that cannot be read.
@@ -65,6 +73,8 @@ def add(
         raise FieldmarkError("Give `out`: a new .safetensors file, or a new folder for one.")
     if data is None and classes is None:
         raise FieldmarkError("Give DATA with photos of the new classes, or --classes FILE.")
+    if margin is not None and not 0 <= margin < math.inf:
+        raise FieldmarkError(f"margin must be 0 or more, such as 1, not {margin:g}.")
     with progress.quiet_logging(quiet):
         if data is not None:
             check_outside(user_path(out), user_path(data))
@@ -91,7 +101,7 @@ def add(
             raise FieldmarkError("The model has every class that was given. Name a new one.")
         if dataset and samples:
             loaded = Model(bundle, choose_device(device))
-            bundle = _add_photographed(loaded, dataset.root, samples, skip_unreadable)
+            bundle = _add_photographed(loaded, dataset.root, samples, skip_unreadable, margin)
         if named:
             bundle = with_named_classes(bundle, named, listed)
             logger.info(f"Added {pluralise(len(named), 'class')} by name: {truncate_list(named)}.")
@@ -102,7 +112,9 @@ def add(
         return target
 
 
-def _add_photographed(model: Model, root: Path, samples: list[Sample], skip: bool) -> ModelBundle:
+def _add_photographed(
+    model: Model, root: Path, samples: list[Sample], skip: bool, margin: float | None
+) -> ModelBundle:
     names = list(dict.fromkeys(sample.label for sample in samples))
     _, features, labels = labelled_outputs(model, root, samples, skip)
     labels = labels - len(model.classes)
@@ -110,7 +122,13 @@ def _add_photographed(model: Model, root: Path, samples: list[Sample], skip: boo
         raise FieldmarkError(
             f"A new class in {root} has no readable photo. Replace those named above."
         )
-    extended = with_classes(model.bundle, names, features, labels)
+    extended = with_classes(model.bundle, names, features, labels, margin)
+    if margin is None and model.bundle.method != "probe":
+        logger.warning(
+            "Note: this backbone was fine-tuned without the new classes. To spare the old ones, "
+            "the new ones are held back, and may be missed in half of their photos. --margin 0 "
+            "treats all alike; training on all classes is better than either."
+        )
     logger.info(
         f"Added {pluralise(len(names), 'class')} from {pluralise(len(labels), 'photo')}: "
         f"{truncate_list(names)}."
@@ -119,12 +137,20 @@ def _add_photographed(model: Model, root: Path, samples: list[Sample], skip: boo
 
 
 def with_classes(
-    bundle: ModelBundle, names: Sequence[str], features: Tensor, labels: Tensor
+    bundle: ModelBundle,
+    names: Sequence[str],
+    features: Tensor,
+    labels: Tensor,
+    margin: float | None = None,
 ) -> ModelBundle:
     """`labels` index `names`. The result shares its backbone with `bundle`."""
     assert bundle.prototypes is not None
-    rows = fit_new_rows(*_calibrated_head(bundle), bundle.prototypes, features, labels)
-    return _extended(bundle, names, *rows, class_means(features, labels, len(names)))
+    if margin is None:
+        margin = _FROZEN_MARGIN if bundle.method == "probe" else _TUNED_MARGIN
+    weight, bias = fit_new_rows(*_calibrated_head(bundle), bundle.prototypes, features, labels)
+    return _extended(
+        bundle, names, weight, bias - margin, class_means(features, labels, len(names))
+    )
 
 
 def with_named_classes(

@@ -30,6 +30,7 @@ class BackboneCard:
     dropped: str | None = None  # a regular expression for a weights file's keys to leave unread
     remap: Callable[[StateDict], StateDict] | None = None  # a weights file's keys -> timm's
     recipe: Mapping[str, Any] | None = None  # default run settings
+    tuning_gain: float = 0.35  # the share of the held-out Brier score that fine-tuning removes
     recipe_is_for_cnns: bool = False  # members with attention blocks get TRANSFORMER_RECIPE instead
 
 
@@ -129,6 +130,7 @@ CARDS = {
         dropped=r"text_model\.|logit_(scale|bias)$",
         remap=_remap_siglip,
         recipe=_TOP_BLOCKS | {"lr": 5e-5},
+        tuning_gain=0.15,
     ),
     # Weights from timm's training procedures A1 to A3 have several times the norm of
     # torchvision's, so they need larger learning rates.

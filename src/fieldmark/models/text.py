@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from fieldmark import progress
-from fieldmark.errors import FieldmarkError
+from fieldmark.errors import FieldmarkError, require
 from fieldmark.models import hub
 from fieldmark.models.cards import find_card
 from fieldmark.models.names import describe
@@ -61,6 +60,7 @@ def encode_texts(architecture: str, texts: Sequence[str]) -> Tensor:
 def _fetch(architecture: str) -> list[Path]:
     if not (reads_text(architecture) and (repository := describe(architecture).repository)):
         raise FieldmarkError(f"{architecture} cannot read text. Use --backbone siglip2-base.")
+    require("", "Reading class names", "tokenizers", "transformers")
     try:
         return [hub.fetch(architecture, repository, [filename]) for filename in _FILES]
     except FieldmarkError as error:  # its remedy, a local weights file, brings no text tower
@@ -72,6 +72,8 @@ def _fetch(architecture: str) -> list[Path]:
 
 
 def _tokenize(file: Path, texts: Sequence[str], length: int) -> list[list[int]]:
+    from tokenizers import Tokenizer
+
     tokenizer = Tokenizer.from_file(str(file))
     tokenizer.encode_special_tokens = True  # "<eos>" in a name is text
     tokenizer.enable_truncation(length)

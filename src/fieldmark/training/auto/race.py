@@ -12,6 +12,7 @@ from fieldmark.data.folds import FOLDS, hold_out, stratified_group_folds
 from fieldmark.data.splits import priority_order
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.heads.selection import select_frozen_head
+from fieldmark.models.cards import find_card
 from fieldmark.models.loading import is_downloaded
 from fieldmark.models.text import reads_text
 from fieldmark.progress import logger
@@ -175,6 +176,7 @@ class Race:
             losses=held.brier(balanced),
             seconds=contestant.photo_seconds(),
             epochs=contestant.affordable_epochs(),
+            gain=find_card(features.backbone.spec.architecture).tuning_gain,
         )
         scores = {"top1": held.top1(), "brier": standing.losses.mean().item()}
         self.records[standing.name].rounds.append(scores | {"count": len(held.labels)})

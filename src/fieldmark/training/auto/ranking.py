@@ -8,8 +8,9 @@ from torch import Tensor
 # A lead on few photos shrinks as the photos grow in number: the ratio of two backbones' losses is
 # raised to the power (photos raced / all photos) ** _FADING.
 _FADING = 0.25
-# Fine-tuning removes about this share of the loss, given enough epochs and photos a class.
-_TUNING_GAIN, _ENOUGH_EPOCHS, _ENOUGH_PHOTOS = 0.35, 8, 20
+# Fine-tuning brings its whole gain only with enough epochs, and enough photos a class.
+_ENOUGH_EPOCHS = 8
+_TOO_FEW_PHOTOS, _ENOUGH_PHOTOS = 4, 20
 _TIE, _CLEAR = 0.5, 2.0  # in standard errors of the paired difference
 _NEGLIGIBLE = 0.005  # in Brier score: about a quarter of a point of top-1
 
@@ -22,6 +23,7 @@ class Standing:
     losses: Tensor  # (N,), the Brier score of each held-out photo; the same photos for all
     seconds: float  # to encode a photo
     epochs: int  # of fine-tuning that the budget would leave it
+    gain: float  # the share of the loss that fine-tuning can remove
 
 
 def rank(standings: Sequence[Standing], share: float, photos_per_class: float) -> list[str]:
@@ -33,11 +35,11 @@ def rank(standings: Sequence[Standing], share: float, photos_per_class: float) -
         photos_per_class: Of the whole run.
     """
     least = min(each.losses.mean().item() for each in standings) + _NEGLIGIBLE
+    photos = (photos_per_class - _TOO_FEW_PHOTOS) / (_ENOUGH_PHOTOS - _TOO_FEW_PHOTOS)
 
     def projected(standing: Standing) -> Tensor:
         ratio = (standing.losses.mean().item() + _NEGLIGIBLE) / least
-        gain = _TUNING_GAIN * min(1, standing.epochs / _ENOUGH_EPOCHS)
-        gain *= min(1, photos_per_class / _ENOUGH_PHOTOS)
+        gain = standing.gain * min(1, standing.epochs / _ENOUGH_EPOCHS) * max(0, min(1, photos))
         return standing.losses * ratio ** (share**_FADING - 1) * (1 - gain)
 
     losses = {each.name: projected(each) for each in standings}
