@@ -14,8 +14,8 @@ folder = Path(sys.argv[1])
 fit = Trainer.fit
 
 
-def recording(self, stage):
-    result = fit(self, stage)
+def recording(self, *stage):
+    result = fit(self, *stage)
     torch.save(self.method.state_dict(), folder / f"{case}-{os.environ['RANK']}.pt")
     return result
 

@@ -156,7 +156,7 @@ def test_added_classes_are_learnt_and_the_old_ones_kept(shipped, photos, new_pho
     assert (shipped.read_bytes(), snapshot(new_photos)) == before
     model = fieldmark.load(tmp_path / "more")
     assert model.classes == ["blue", "green", "red", "cyan", "yellow"]
-    assert "Classes were added" in model.notes[0]
+    assert "Classes were added" in model.notes[-1]
     assert fieldmark.evaluate(model, new_photos)["top1"] == 1
     assert fieldmark.evaluate(model, photos)["top1"] == 1
     assert not all(each.unknown for each in model.predict(new_photos / "test"))

@@ -49,17 +49,25 @@ def repeats(run, out):
     return again.model_path.read_bytes() == run.model_path.read_bytes()
 
 
-def test_a_set_too_large_is_cut_evenly_and_says_so(costs, tiny, tmp_path, capsys):
+@pytest.mark.parametrize("max_photos", [None, 300])
+def test_a_set_too_large_is_cut_evenly_and_says_so(max_photos, costs, tiny, tmp_path, capsys):
     data, costs["photo"] = write_set(tmp_path / "data", train=(150, 150, 10)), 4
     run = fieldmark.train(
-        data, tmp_path / "run", score_test=False, **tiny["cnn"] | {"report": True}
+        data,
+        tmp_path / "run",
+        score_test=False,
+        max_photos=max_photos,
+        **tiny["cnn"] | {"report": True},
     )
     assert 540 <= costs["now"] <= 660
     counts, split = run.metrics["counts"], json.loads((run.folder / "split.json").read_text())
     assert counts["train"] + counts["val"] == run.plan.max_photos == 310 - len(split["unused"])
     assert "red" not in {photo["label"] for photo in split["unused"]}
     assert len(run.outputs("val").labels) == counts["val"]
-    assert f"learns from {run.plan.max_photos} of the 310 photos" in capsys.readouterr().err
+    assert (
+        f"learns from {run.plan.max_photos} of the {max_photos or 310} photos"
+        in capsys.readouterr().err
+    )
     assert "went unused" in (run.folder / "report.html").read_text()
     assert repeats(run, tmp_path / "again")
 

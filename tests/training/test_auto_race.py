@@ -1,5 +1,8 @@
 """The choice among backbones."""
 
+from pathlib import Path
+from unittest.mock import Mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import fieldmark
 from fieldmark import FieldmarkError
+from fieldmark.config.overrides import merge_overrides
 from fieldmark.config.run_config import resolve
 from fieldmark.features.encoder import Encoder
 from fieldmark.training.auto import budget, race
@@ -135,3 +139,64 @@ def test_a_short_budget_downloads_no_rival(entrants, photos, tmp_path, monkeypat
 )
 def test_who_takes_part(given, races, on_gpu, expected):
     assert race.backbones_to_race(resolve({"data": ".", **given}), races, on_gpu, False) == expected
+
+
+class StopAt(fieldmark.Callback):
+    def __init__(self, stage):
+        self.stage = stage
+
+    def on_stage_start(self, name, method):
+        if name == self.stage:
+            raise KeyboardInterrupt
+
+
+def test_the_winner_survives_resuming_by_config_and_then_by_command(entrants, tmp_path):
+    data, out = write_set(tmp_path / "data", train=10, strays=3), tmp_path / "run"
+    for call in ({"data": data, "backbones": entrants, **QUICK}, {"config": out / "config.toml"}):
+        with pytest.raises(KeyboardInterrupt):
+            fieldmark.train(out=out, callback=StopAt("step-2"), **call)
+    run = fieldmark.train(data, out, backbones=entrants, **QUICK)
+    assert (run.metrics["backbone"], len(run.plan.race)) == (entrants[1], 2)
+
+
+def test_stopped_in_the_race_its_config_still_races(entrants, photos, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(race, "rank", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            fieldmark.train(photos, tmp_path, backbones=entrants, **QUICK)
+    run = fieldmark.train(config=tmp_path / "config.toml", out=tmp_path)
+    assert run.metrics["backbone"] == entrants[1]
+
+
+def test_a_run_never_replaces_one_of_its_entrants(entrants, photos):
+    with pytest.raises(FieldmarkError, match="its own backbone"):
+        fieldmark.train(photos, Path(entrants[1]).parent, backbones=entrants, overwrite=True)
+
+
+def test_a_rival_that_runs_out_of_memory_is_left_out(entrants, photos, tmp_path, monkeypatch):
+    measure = budget.measure_speed
+
+    def short_of_memory(backbone, *rest):
+        if not backbone.is_transformer:
+            raise torch.OutOfMemoryError
+        return measure(backbone, *rest)
+
+    monkeypatch.setattr(budget, "measure_speed", short_of_memory)
+    run = fieldmark.train(photos, tmp_path, backbones=entrants[::-1], **QUICK)
+    assert "out of memory" in run.plan.race[1].left_out
+
+
+def test_if_none_can_finish_the_fastest_is_taken(entrants, photos, tmp_path, monkeypatch):
+    seconds = dict(zip(entrants, (100_000, 700), strict=True))
+    monkeypatch.setattr(budget.BudgetScheduler, "probe_seconds", lambda self: seconds[self.name])
+    run = fieldmark.train(photos, tmp_path, backbones=entrants, **QUICK)
+    assert (run.metrics["backbone"], run.plan.race[1].rounds) == (entrants[1], [])
+
+
+def test_racing_again_keeps_what_a_person_wrote_in_the_config(tmp_path):
+    config = tmp_path / "config.toml"
+    config.write_text(
+        'backbone = "dinov2-small"\nlr = 0.123\nhead_lr = 1e-3\n[options]\nmax_photos = 50'
+    )
+    merged = merge_overrides(config, {"backbones": "a,b"})
+    assert merged == {"lr": 0.123, "options.max_photos": 50, "backbones": "a,b"}

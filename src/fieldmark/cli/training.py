@@ -87,7 +87,7 @@ def _summary(run: "fieldmark.Run") -> str:
         if metrics[split] is not None
     ]
     if unused := metrics["counts"].get("unused"):
-        lines.append(f"Unused, to keep the budget: {pluralise(unused, 'photo')}")
+        lines.append(f"Unused, because of the budget or max_photos: {pluralise(unused, 'photo')}")
     facts = [Path(metrics["backbone"]).name, f"{run.model_path.stat().st_size / 1e6:,.0f} MB"]
     if speed := metrics.get("photos_per_second"):
         facts.append(f"{speed:,.1f} photos/s here")

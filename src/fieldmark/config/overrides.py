@@ -9,6 +9,7 @@ from fieldmark.algorithms.registry import BUILT_IN, find_method
 from fieldmark.config.auto import AUTO, AUTO_DEFAULTS
 from fieldmark.config.settings import SECTIONS
 from fieldmark.errors import FieldmarkError, suggest
+from fieldmark.models.cards import default_recipe
 from fieldmark.options import field_names, normalise_name
 from fieldmark.runs.config_file import read_config
 from fieldmark.runs.files import user_path
@@ -86,9 +87,14 @@ def _outdated(stored: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
     if given.keys() & {"budget", "backbones"} or any(
         k not in stored or changes(k) for k in planned
     ):
-        outdated |= {_OPTIONS + key for key in ("steps", "final_epochs", "max_photos")}
-    if "backbones" in given:  # the stored backbone would settle the race
-        outdated |= {"backbone", *_DERIVED["backbone"], "lr", "head_lr"}
+        outdated |= {f"{_OPTIONS}steps", f"{_OPTIONS}final_epochs"}
+        if plan.stages:  # then the cut is the clock's
+            outdated.add(f"{_OPTIONS}max_photos")
+    if "backbones" in given and "backbone" in stored:  # which would settle the race
+        outdated |= {"backbone", *_DERIVED["backbone"]}
+        for is_transformer in (True, False):
+            recipe = default_recipe(str(stored["backbone"]), is_transformer)
+            outdated |= {key for key in recipe if stored.get(key) == recipe[key]}
     if changes("method"):
         outdated |= {key for key in stored if key.startswith(_OPTIONS)}
         names = {_spelling(stored["method"]), _spelling(given["method"])}

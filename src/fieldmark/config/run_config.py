@@ -99,10 +99,12 @@ class RunConfig:
         side = max(stage.preprocessing.size, self.preprocessing.decode_side)
         return stage if "decode_side" in stage.explicit else stage.updated(decode_side=side)
 
-    def to_toml(self, options: Any = None) -> str:
+    def to_toml(self, options: Any = None, is_backbone_chosen: bool = True) -> str:
         """The text of config.toml, with other `options` if they are given."""
         # What auto's stages decide is left out, so that another --budget can plan anew.
         planned = set() if self.method else set(PLANNED) - self.explicit.keys()
+        if not is_backbone_chosen and "backbone" not in self.explicit:
+            planned |= {"backbone", "interpolation", *self.backbone.recipe} - self.explicit.keys()
         settings = {key: value for key, value in self.settings().items() if key not in planned}
         return config_text(settings, asdict(options or self.options))
 

@@ -1,5 +1,6 @@
 """Several processes, on one node or more, through Lightning Fabric."""
 
+import atexit
 import gc
 import multiprocessing
 import warnings
@@ -66,11 +67,15 @@ def _run(fabric: Fabric, job: Callable[[Fabric], T], errors: Any) -> T:
             errors.put(error)
         raise
     finally:
-        if errors is not None:
+        atexit.unregister(_leave_group)
+        if errors is None:  # a launcher's script may train again, in the same group
+            atexit.register(_leave_group)
+        else:
             _leave_group()
 
 
 def _leave_group() -> None:
     """Join Gloo's threads now. One that frees a tensor while Python shuts down aborts it."""
     gc.collect()  # DistributedDataParallel lies in reference cycles, and keeps the group alive
-    torch.distributed.destroy_process_group()
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

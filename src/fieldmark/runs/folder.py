@@ -116,6 +116,8 @@ class RunFolder:
         old = stored.get("identity", {})
         if "backbone" in new.get(PINNED, ()):
             old = stored.get("with its backbone", old)
+        elif "backbone" in old.get(PINNED, ()):
+            return ["the backbone was fixed, and is now left to auto"]
         # The first release turned this option off for a rate only after storing the identity.
         if old.get("method") == "auto" and old.get("rate") and PINNED not in old:
             options = read_config(self.path / CONFIG)["options"] if self.has(CONFIG) else {}

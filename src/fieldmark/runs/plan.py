@@ -62,6 +62,7 @@ class Plan:
         race: The backbones that were considered; empty if the choice was fixed.
         backbone: The race's winner, which the stages use.
         max_photos: How many photos the stages use, if the time did not allow for all.
+        use_names: Whether the class names may serve as a prior.
     """
 
     stages: list[StageRecord] = field(default_factory=list)
@@ -71,6 +72,7 @@ class Plan:
     race: list[RaceRecord] = field(default_factory=list)
     backbone: str | None = None
     max_photos: int | None = None
+    use_names: bool = True
 
     @classmethod
     def from_steps(cls, steps: Iterable[str], final_epochs: int | None = None) -> Self:
@@ -91,7 +93,7 @@ class Plan:
             return cls.from_steps(stored["steps"], stored.get("final_epochs"))
         stages = [StageRecord(**stage) for stage in stored["stages"]]
         race = [RaceRecord(**record) for record in stored.get("race", ())]
-        plain = ("selected", "final_epochs", "is_open", "backbone", "max_photos")
+        plain = ("selected", "final_epochs", "is_open", "backbone", "max_photos", "use_names")
         return cls(stages=stages, race=race, **{key: stored[key] for key in plain if key in stored})
 
     def to_json(self) -> dict[str, Any]:

@@ -28,6 +28,9 @@ class FromNames:
         )
         assert weight is not None
         self.context.claim()
+        folder = self.context.folder
+        self.context.runtime.on_main(lambda: folder.record_winner(self.config.identity))
+        self.context.runtime.on_main(lambda: folder.write_config(self.config.to_toml()))
         head = nn.Linear(backbone.dim, len(classes), bias=False, device="meta")
         head.weight = nn.Parameter(weight)
         return FitResult(config=self.config, net=Net(backbone, head))

@@ -47,7 +47,12 @@ class TrainingJob:
         """Train, resume, or find the run finished."""
         if self.config.output.tensorboard:
             require("research", "The setting tensorboard", "tensorboard")
-        if (self.out / MODEL).resolve() in map(Path.resolve, self.config.backbone.files):
+        rivals = () if self.config.method else self.config.options.backbones
+        files = [*self.config.backbone.files]
+        files += (
+            file for name in rivals for file in self.config.updated(backbone=name).backbone.files
+        )
+        if (self.out / MODEL).resolve() in map(Path.resolve, files):
             raise FieldmarkError(
                 f"The run would replace its own backbone in {self.out}. Give another --out."
             )
@@ -93,9 +98,11 @@ class TrainingJob:
             memory = int(share * config.runtime.cache_mb * 2**20)
             return stack.enter_context(closing(ArrayCache(memory, share / 2 / runtime.ranks)))
 
+        text = config.to_toml(is_backbone_chosen=config.method is not None)
+
         @cache
         def claim() -> None:
-            runtime.on_main(lambda: stack.enter_context(folder.claimed(config.to_toml(), record)))
+            runtime.on_main(lambda: stack.enter_context(folder.claimed(text, record)))
 
         share = _FEATURE_SHARE if config.caches_features else 0
         context = RunContext(

@@ -1,5 +1,6 @@
 """`fit_stage`: one method on one or more folds, from a backbone to a scored net."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -134,7 +135,9 @@ def _train_folds(
     context.claim()
     first.log_setup()
     state = first.fit(stage.name, stage.has_time)
-    if stage.has_time and state.epochs < first.method.epochs:
+    if stage.has_time and state.epochs < min(
+        first.method.epochs, config.optim.stop_after or math.inf
+    ):
         logger.info(f"The time is running out, so the fine-tuning ends after epoch {state.epochs}.")
         config = config.updated(stop_after=state.epochs)
     folds = [_tuned_features(first)]

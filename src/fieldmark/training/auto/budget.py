@@ -29,6 +29,7 @@ from fieldmark.training.frozen import FrozenFeatures
 from fieldmark.training.stage import FitResult
 
 _NOT_WORTH_TIMING = 16  # photos; encoding so few takes less time than timing the machine
+_FEW_NAMES = 50  # these are always read
 _STALE_SECONDS = 90  # after these, the machine's load may have changed, so it is timed again
 
 
@@ -115,6 +116,14 @@ class BudgetScheduler:
         elif plan.is_open:
             logger.info("  then as much fine-tuning as the rest of the time allows")
         return plan, seconds + self.cost.lda + self.cost.logistic()
+
+    def has_time_for_names(self) -> bool:
+        """A name takes about half as long as a photo, and all may take a third of what is left."""
+        classes = len(self.splits.classes)
+        return (
+            classes <= _FEW_NAMES
+            or classes * self.photo_seconds() / 2 <= self.clock.seconds_left() / 3
+        )
 
     def has_time_for_logistic(self) -> bool:
         """A solve of a few seconds is always tried, as a class with one photo depends on it."""

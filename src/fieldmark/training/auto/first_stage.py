@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fieldmark.config.run_config import RunConfig
-from fieldmark.data.dataset import Splits
-from fieldmark.data.splits import keep_first, priority_order
+from fieldmark.data.dataset import Sample, Splits
+from fieldmark.data.splits import keep_first
 from fieldmark.heads.lda import LDA
 from fieldmark.models.net import Net
+from fieldmark.models.text import reads_text
 from fieldmark.progress import logger
 from fieldmark.runs.folder import MODEL
 from fieldmark.runs.plan import Plan
@@ -44,8 +45,10 @@ def choose_backbone(
     return winner
 
 
-def prepare_probe(scheduler: BudgetScheduler, plan: Plan) -> tuple[Plan, FrozenFeatures]:
-    """Add the first stage to the plan, and encode as many photos for it as the time allows."""
+def prepare_probe(
+    scheduler: BudgetScheduler, plan: Plan, order: Sequence[Sample]
+) -> tuple[Plan, FrozenFeatures]:
+    """Add the first stage to the plan, and encode as much of `order` as the time allows."""
     context, config, splits = scheduler.context, scheduler.config, scheduler.splits
     on_main, features = context.runtime.on_main, scheduler.features
     plan, seconds = on_main(lambda: scheduler.plan_probe(plan))
@@ -55,13 +58,15 @@ def prepare_probe(scheduler: BudgetScheduler, plan: Plan) -> tuple[Plan, FrozenF
         features = FrozenFeatures(context, probe, load_run_backbone(probe))
     elif not probe.model.blocks:
         features.store_pooled_only()
-    if config.options.use_names:  # now, so that the photos get only the time that is left
-        architecture = features.backbone.spec.architecture
-        on_main(lambda: context.names.weights(architecture, splits.classes))
     if seconds > _LONG_WAIT:
         _save_rough_model(scheduler, features)
+    if plan.use_names and reads_text(architecture := features.backbone.spec.architecture):
+        plan.use_names = context.names.are_needed or on_main(scheduler.has_time_for_names)
+        if plan.use_names:  # now, so that the photos get only the time that is left
+            on_main(lambda: context.names.weights(architecture, splits.classes))
+        else:
+            logger.warning("Note: there is no time to read the class names. Raise --budget.")
 
-    order = priority_order(splits, config.general.seed)
     least = max(_ROUGH_PHOTOS, len(splits.classes))
     left, reserve = scheduler.clock.seconds_left, scheduler.lda_seconds
     done = features.encode_while(order, lambda done: done < least or left() > reserve(done))

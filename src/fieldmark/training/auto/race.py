@@ -10,6 +10,7 @@ from fieldmark.config.run_config import RunConfig
 from fieldmark.data.dataset import Sample, Splits
 from fieldmark.data.folds import FOLDS, hold_out, stratified_group_folds
 from fieldmark.data.splits import priority_order
+from fieldmark.engine.runtime import is_out_of_memory
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.heads.selection import select_frozen_head
 from fieldmark.models.cards import find_card
@@ -37,6 +38,8 @@ def backbones_to_race(config: RunConfig, races: bool, on_gpu: bool, needs_text: 
     """The user's list or the usual one; the config's own backbone alone if that is fixed."""
     names, own = list(config.options.backbones), [config.model.backbone]
     if "backbone" in config.pinned_keys() or config.options.steps:
+        if names:
+            logger.info(f"The backbone is fixed as {own[0]}, so `backbones` are not raced.")
         names = own
     elif not names and races and not config.general.recipe:
         usual = [*BACKBONES, *(GPU_BACKBONES if on_gpu else ())]
@@ -95,33 +98,51 @@ class Race:
     ) -> list[BudgetScheduler]:
         """The backbones that can be had and afforded, with these photos encoded."""
         field: list[BudgetScheduler] = []
-        errors = []
+        errors: list[Exception] = []
         for name in names:
-            reason = self.on_main(lambda: self._why_not_load(name, field))  # noqa: B023
-            if not reason:
-                try:
-                    config = self.config.updated(backbone=name)
-                    contestant = BudgetScheduler(self.context, config, self.splits, self.clock)
-                except FieldmarkError as error:
-                    errors.append(error)
-                    reason = str(error)
-            if not reason and field:
-                reason = self.on_main(lambda: self._why_too_slow(contestant, samples))  # noqa: B023
-            self.records[name] = RaceRecord(backbone=name, left_out=reason or None)
+            self.records[name] = RaceRecord(backbone=name)
+            try:
+                reason = self._enter(name, field, samples)
+            except FieldmarkError as error:
+                errors.append(error)
+                reason = str(error)
+            except RuntimeError as error:
+                # A process cannot give up alone, since the others would wait for it for ever.
+                if self.context.runtime.ranks > 1 or not is_out_of_memory(error):
+                    raise
+                errors.append(error.with_traceback(None))  # which frees its tensors
+                reason = "The device ran out of memory."
             if reason:
-                logger.info(f"The race leaves out {name}. {reason}")
-                continue
-            if not field:
-                on_first(contestant)
-            field.append(contestant)
-            if len(field) > 1:
-                for each in field:
-                    each.features.encode(samples)
+                self._leave_out(name, reason)
+            elif len(self.records) == len(errors) + 1:
+                on_first(field[0])
         if not field:
             raise errors[0]
-        if len(field) > 1 and self.on_main(lambda: self._why_too_slow(field[0], [])) == _TOO_SLOW:
-            self.records[field.pop(0).name].left_out = _TOO_SLOW
         return field
+
+    def _enter(self, name: str, field: list[BudgetScheduler], samples: list[Sample]) -> str:
+        """Add the backbone to the field, or return why not."""
+        if reason := self.on_main(lambda: self._why_not_load(name, field)):
+            return reason
+        config = self.config.updated(backbone=name)
+        entrant = BudgetScheduler(self.context, config, self.splits, self.clock)
+        if len(field) == 1 and self.on_main(lambda: self._should_replace(field[0], entrant)):
+            self._leave_out(field.pop().name, _TOO_SLOW)
+        elif field:
+            if reason := self.on_main(lambda: self._why_too_slow(entrant, samples)):
+                return reason
+            for each in (*field, entrant):
+                each.features.encode(samples)
+        field.append(entrant)
+        return ""
+
+    def _leave_out(self, name: str, reason: str) -> None:
+        self.records[name].left_out = reason
+        logger.info(f"The race leaves out {name}. {reason}")
+
+    def _should_replace(self, first: BudgetScheduler, entrant: BudgetScheduler) -> bool:
+        """The first backbone enters untimed. If it cannot finish, any faster one is better."""
+        return first.probe_seconds() > max(self.clock.seconds_left(), entrant.probe_seconds())
 
     def _why_not_load(self, name: str, field: list[BudgetScheduler]) -> str:
         if not field or self.config.options.backbones:

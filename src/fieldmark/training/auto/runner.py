@@ -13,7 +13,7 @@ from fieldmark.algorithms.probe import Probe
 from fieldmark.config.auto import AutoOptions
 from fieldmark.config.run_config import RunConfig
 from fieldmark.data.dataset import Splits
-from fieldmark.data.splits import keep_first
+from fieldmark.data.splits import keep_first, priority_order
 from fieldmark.engine.runtime import is_out_of_memory
 from fieldmark.errors import DivergenceError, FieldmarkError
 from fieldmark.heads.selection import BEST
@@ -47,11 +47,11 @@ class Budgeted:
         self.context, self.config, self.clock, self.backbones = context, config, clock, backbones
         self.on_main = context.runtime.on_main
         self.options: AutoOptions = config.options
-        self.splits = splits
+        self.splits = self._all_splits = splits
         self.scheduler: BudgetScheduler | None = None  # None for a plan that is fixed
         self.features: FrozenFeatures | None = None  # the first stage's, once they are encoded
         self.plan = Plan.from_steps(self.options.steps, self.options.final_epochs)
-        self.plan.max_photos = self.options.max_photos
+        self.plan.max_photos, self.plan.use_names = self.options.max_photos, self.options.use_names
         # Bad input is refused now, before the folder is claimed.
         for each in [self._stage_config(record) for record in self.plan.stages] or [config]:
             context.micro_batches(each)
@@ -109,17 +109,22 @@ class Budgeted:
         context, given = self.context, self.plan
         if given.stages:
             load_run_backbone(self.config)  # a failure comes before the folder is claimed
-        elif self.on_main(context.folder.has_own_plan):
+        if self.on_main(context.folder.has_own_plan):
             context.claim()
-            self.plan = self.on_main(lambda: Plan.from_json(context.folder.read(PLAN)))
-            logger.info("Resuming the earlier plan.")
+            stored = self.on_main(lambda: Plan.from_json(context.folder.read(PLAN)))
+            # The run's own config.toml gives its steps, but not the race or the stages' names.
+            if given.steps in ((), stored.steps):
+                self.plan = stored
+                logger.info("Resuming the earlier plan.")
         self._limit_photos()
+        if self.splits != self._all_splits:
+            logger.warning(f"Note: max_photos keeps it to {self.plan.max_photos:,} of the photos.")
         if not self.plan.stages and not self.plan.backbone and len(self.backbones) > 1:
             self.scheduler = choose_backbone(
                 context, self.config, self.splits, self.clock, self.backbones, self.plan
             )
-        elif not self.plan.backbone and self.backbones[0] != self.config.model.backbone:
-            self.plan.backbone = self.backbones[0]
+        elif self.options.backbones or self.backbones[0] != self.config.model.backbone:
+            self.plan.backbone = self.plan.backbone or self.backbones[0]
         if self.plan.backbone:
             self._adopt(self.plan.backbone)
         if self.plan.is_open or not self.plan.stages:
@@ -132,7 +137,9 @@ class Budgeted:
             self.on_main(lambda: context.folder.record_winner(self.config.identity))
         if self.scheduler and not self.plan.stages:
             self._save_plan()  # a run that is stopped in the long encoding need not race again
-            self.plan, self.features = prepare_probe(self.scheduler, self.plan)
+            count = len(self.splits.train) + len(self.splits.val)
+            order = priority_order(self._all_splits, self.config.general.seed)[:count]
+            self.plan, self.features = prepare_probe(self.scheduler, self.plan, order)
             self._limit_photos()
         self._save_plan()
 
@@ -143,7 +150,9 @@ class Budgeted:
 
     def _limit_photos(self) -> None:
         if self.plan.max_photos:
-            self.splits = keep_first(self.splits, self.plan.max_photos, self.config.general.seed)
+            self.splits = keep_first(
+                self._all_splits, self.plan.max_photos, self.config.general.seed
+            )
 
     def _stage_config(self, record: StageRecord) -> RunConfig:
         config = self.config.for_stage(record.method, record.settings)
@@ -161,7 +170,7 @@ class Budgeted:
             solve_head=True,
             refit=self.refits,
             features=features,
-            use_names=self.options.use_names,
+            use_names=self.plan.use_names,
             has_time=self.scheduler.has_time_for_epoch if self.scheduler and not is_first else None,
         )
         result = fit_stage(self.context, stage)
@@ -235,6 +244,7 @@ class Budgeted:
             steps=() if plan.is_open else plan.steps,
             final_epochs=plan.final_epochs,
             max_photos=plan.max_photos,
+            use_names=plan.use_names,
         )
         self.on_main(lambda: folder.write(PLAN, plan.to_json()))
         self.on_main(lambda: folder.write_config(self.config.to_toml(options)))
