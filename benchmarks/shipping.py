@@ -1,10 +1,10 @@
-"""Calibration, unknown photos, added classes and ONNX, measured on test photos.
+"""Unknown photos, added classes and ONNX, measured on test photos.
 
     python -m benchmarks.shipping WORK RUN OTHER_RUN... [--set key=value]
 
-Every finished run gives its calibration. RUN is also exported, and a model is trained into WORK on
-the first four fifths of its classes. The last fifth are the look-alike unseen classes, and are then
-added from five photos each. The test photos of the other runs are the far ones.
+RUN is exported, and a model is trained into WORK on the first four fifths of its classes. The last
+fifth are the look-alike unseen classes, and are then added from five photos each. The test photos
+of the other runs are the far ones.
 """
 
 import argparse
@@ -27,9 +27,8 @@ from torch.nn.functional import normalize
 import fieldmark
 from benchmarks.results import empty_store, save
 from fieldmark.data.dataset import Sample
-from fieldmark.evaluation.metrics import score
 from fieldmark.inference.adding import with_classes
-from fieldmark.inference.model_file import ModelBundle, read_model
+from fieldmark.inference.model_file import ModelBundle
 from fieldmark.inference.scoring import ModelOutputs, labelled_outputs
 
 PAGE = Path(__file__).parents[1] / "docs" / "shipping.md"
@@ -54,25 +53,6 @@ def share(mask: Tensor) -> float:
     return mask.double().mean().item()
 
 
-def calibration(run: Path) -> dict[str, Any]:
-    bundle, stored = read_model(run), load_file(run / "outputs.safetensors")
-    logits, labels = stored["test.logits"], stored["test.labels"]
-    probabilities = bundle.calibration.probabilities(logits)
-    ranked, order = probabilities.sort(descending=True)
-    sizes = bundle.calibration.candidate_counts(ranked)
-    in_set = torch.arange(ranked.shape[1]) < sizes[:, None]
-    ood_score = bundle.ood_score(stored["test.features"], logits)
-    return {
-        "held_out_photos": bundle.calibration.photos,
-        "test_photos": len(labels),
-        **score(probabilities, labels),
-        "coverage": share((in_set & (order == labels[:, None])).any(1)),
-        "mean_candidates": share(sizes),
-        "no_candidate": share(sizes == 0),
-        "flagged": share(bundle.calibration.is_unknown(ood_score)),
-    }
-
-
 def unknown(bundle: ModelBundle, known: ModelOutputs, unseen: ModelOutputs) -> dict[str, float]:
     logits = torch.cat([known.logits, unseen.logits])
     ood_score = bundle.ood_score(torch.cat([known.features, unseen.features]), logits)
@@ -95,8 +75,9 @@ def adding(
     started = time.perf_counter()
     _, features, labels = labelled_outputs(model, Path(), shots)
     names = list(dict.fromkeys(sample.label for sample in shots))
-    extended = with_classes(model.bundle, names, features, labels - len(model.classes))
+    extended = with_classes(model.bundle, names, features, labels - len(model.classes), margin=0)
     seconds = time.perf_counter() - started
+    held_back = with_classes(model.bundle, names, features, labels - len(model.classes))
     assert extended.prototypes is not None
     figures = {"seconds": seconds, "old_before": share(known.logits.argmax(1) == known.labels)}
     for group, (_, features, labels) in {"old": known, "new": near}.items():
@@ -104,6 +85,7 @@ def adding(
         nearest = (features @ normalize(extended.prototypes).T).argmax(1)
         flagged = extended.calibration.is_unknown(extended.ood_score(features, logits))
         figures[group] = share(logits.argmax(1) == labels)
+        figures[f"{group}_with_margin"] = share(held_back.net.head(features).argmax(1) == labels)
         figures[f"{group}_nearest_mean"] = share(nearest == labels)
         figures[f"{group}_flagged"] = share(flagged)
     return figures
@@ -168,9 +150,7 @@ def main() -> None:
     work, run, others = arguments.work, arguments.run, arguments.others
     work.mkdir(parents=True, exist_ok=True)
     settings = dict(each.split("=", 1) for each in arguments.set)
-    figures = {"calibration": {name_of(each): calibration(each) for each in (run, *others)}}
-    print(json.dumps(figures), flush=True)
-    figures |= without_a_fifth(work, run, others, settings)
+    figures = without_a_fifth(work, run, others, settings)
     print(json.dumps(figures), flush=True)
     save("shipping", figures | {"onnx": onnx(work, run)})
 

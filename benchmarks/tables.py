@@ -12,6 +12,7 @@ To add a table, write a function here that returns `markdown(rows, record)` and 
 import json
 import re
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -26,6 +27,7 @@ TABLES: dict[str, Callable[[], str]] = {}
 Record = dict[str, Any]
 
 DATASETS = {"cub_200_2011": "Birds", "aircraft": "Aircraft", "cars": "Cars"}
+DATASETS |= {"coins": "Coins", "solar-cells": "Solar cells"}
 STUDY_DATASETS = ("birds", "aircraft", "cars")
 
 
@@ -91,85 +93,121 @@ def feature_store() -> str:
     return markdown(rows, record)
 
 
+def runs(dataset: str, case: str) -> list[Record]:
+    """The record of each seed."""
+    paths = sorted(RESULTS.glob(f"budget-{dataset}-{case}-seed-*.json"))
+    return [load(path.stem) for path in paths]
+
+
+def mean_top1(records: list[Record]) -> str:
+    if not records:
+        return "not measured"
+    return f"{percent(mean(record['test']['top1'] for record in records))}%"
+
+
 @table
 def headline() -> str:
     descriptions = {
         "cub_200_2011": ("Birds, from CUB-200-2011", 50),
         "aircraft": ("Aircraft, from FGVC-Aircraft", 20),
         "cars": ("Audis and BMWs, from Stanford Cars", 27),
+        "coins": ("Euro coins", 8),
+        "solar-cells": ("Solar cells, by grade of defect", 4),
     }
-    rows = []
-    for dataset, (description, classes) in descriptions.items():
-        record = load(f"budget-{dataset}-10m")
-        rows.append(
-            {
-                "Photos": description,
-                "Classes": classes,
-                "Training photos": f"{record['counts']['train'] + record['counts']['val']:,}",
-                "Top-1": f"{percent(record['test']['top1'])}%",
-                "Calibration error": f"{record['test']['ece']:.3f}",
-            }
-        )
+    rows = [
+        {
+            "Photos": description,
+            "Classes": classes,
+            "Five photos a class": mean_top1(runs(dataset, "5-shots-10m")),
+            "All training photos": mean_top1(runs(dataset, "all-10m")),
+        }
+        for dataset, (description, classes) in descriptions.items()
+    ]
     return markdown(rows)
 
 
 def shipped_model(record: Record) -> str:
-    if not record["steps"]:
-        return "Frozen, logistic head"
-    stage = record["steps"][-1 if record["kept_tuning"] else 0]
-    settings = dict(word.split("=") for word in stage.split()[1:])
-    if not record["kept_tuning"]:
-        return f"Frozen at {settings['size']} px"
-    return "Fine-tuned at {size} px: epochs {epochs}, views {cached_views}".format(**settings)
+    (stage,) = (each for each in record["stages"] if each["name"] == record["selected"])
+    settings = stage["settings"]
+    if stage["method"] == "probe":
+        return f"`{record['backbone']}`, frozen"
+    epochs = settings.get("stop_after", settings["epochs"])
+    return f"`{record['backbone']}`, {epochs} epochs at {settings['size']} px"
 
 
 @table
 def budgets() -> str:
-    options = {
-        "probe": "`--method probe`",
-        "2m": "`--budget 2m`",
-        "10m": "None (10 minutes)",
-        "30m": "`--budget 30m`",
-        "5-shots-probe": "`--shots 5 --method probe`",
-        "5-shots-10m": "`--shots 5`",
-    }
     rows, records = [], []
-    for dataset, title in DATASETS.items():
-        for case, flags in options.items():
-            if not (RESULTS / f"budget-{dataset}-{case}.json").exists():
-                continue
-            record = load(f"budget-{dataset}-{case}")
-            records.append(record)
+    for (dataset, title), photos, budget in product(
+        DATASETS.items(), ("5-shots", "all"), ("2m", "10m", "30m")
+    ):
+        if found := runs(dataset, f"{photos}-{budget}"):
+            records += found
             rows.append(
                 {
                     "Set": title,
-                    "Options": flags,
-                    "Test top-1": percent(record["test"]["top1"]),
-                    "Training": f"{record['training_seconds']:,.0f} s",
-                    "Peak memory": f"{record['peak_mb'] / 1000:.1f} GB",
-                    "Shipped model": shipped_model(record),
+                    "Photos a class": "All" if photos == "all" else "Five",
+                    "Budget": budget,
+                    "Runs": len(found),
+                    "Top-1": mean_top1(found),
+                    "Balanced": f"{percent(mean(each['test']['balanced'] for each in found))}%",
+                    "Longest training": f"{max(each['training_seconds'] for each in found):,.0f} s",
+                    "Peak memory": f"{max(each['peak_mb'] for each in found) / 1000:.1f} GB",
+                    "Shipped model": "; ".join(dict.fromkeys(map(shipped_model, found))),
                 }
             )
     return markdown(rows, *records)
 
 
 @table
+def names_alone() -> str:
+    names = {title: f"budget-{dataset}-names" for dataset, title in DATASETS.items()}
+    records = {t: load(name) for t, name in names.items() if (RESULTS / f"{name}.json").exists()}
+    rows = [
+        {
+            "Set": title,
+            "Top-1": mean_top1([record]),
+            "Calibration error": f"{record['test']['ece']:.3f}",
+            "Training": f"{record['training_seconds']:.0f} s",
+        }
+        for title, record in records.items()
+    ]
+    return markdown(rows, *records.values())
+
+
+@table
+def deadlines() -> str:
+    records = [load(path.stem) for path in sorted(RESULTS.glob("deadlines-*.json"))]
+    rows = [
+        {
+            "Case": title,
+            "Budget": f"{record['budget_seconds']:,.0f} s",
+            "Time": f"{case['seconds']:,.0f} s",
+            "First model on disk": f"{case['first_model_seconds']:,.0f} s",
+            "Photos used": f"{case['counts']['train'] + case['counts']['val']:,}",
+            "Size": f"{case['stages'][0]['settings']['size']} px",
+        }
+        for record in records
+        for title, case in record["cases"].items()
+    ]
+    return markdown(rows, *records)
+
+
+@table
 def calibration() -> str:
-    record = load("shipping")
-    rows = []
-    for dataset, title in DATASETS.items():
-        scores = record["calibration"][dataset]
-        rows.append(
-            {
-                "Set": title,
-                "Held-out photos": f"{scores['held_out_photos']:,}",
-                "Calibration error": f"{scores['ece']:.3f}",
-                "Coverage of the 90% sets": f"{scores['coverage']:.1%}",
-                "Mean set size": f"{scores['mean_candidates']:.2f}",
-                "Flagged unknown, nominally 5%": f"{scores['flagged']:.1%}",
-            }
-        )
-    return markdown(rows, record)
+    records = {t: found[0] for name, t in DATASETS.items() if (found := runs(name, "all-10m"))}
+    rows = [
+        {
+            "Set": title,
+            "Held-out photos": f"{record['rates']['held_out_photos']:,}",
+            "Calibration error": f"{record['test']['ece']:.3f}",
+            "Coverage of the 90% sets": f"{record['rates']['coverage']:.1%}",
+            "Mean set size": f"{record['rates']['mean_candidates']:.2f}",
+            "Flagged unknown, nominally 5%": f"{record['rates']['flagged']:.1%}",
+        }
+        for title, record in records.items()
+    ]
+    return markdown(rows, *records.values())
 
 
 @table
