@@ -50,6 +50,8 @@ def test_time_for_fine_tuning_outweighs_a_lead_only_where_photos_are_many():
     field = [standing("large", 0.3, 3), standing("small", 0.42, 1, epochs=8, seed=1)]
     assert rank(field, 0.05, 60)[0] == "small"
     assert rank(field, 1, 5)[0] == "large"
+    far_behind = [field[0], standing("small", 0.6, 1, epochs=8, seed=1)]
+    assert [rank(far_behind, 1, photos)[0] for photos in (20, 100)] == ["large", "small"]
 
 
 @given(st.lists(st.tuples(st.floats(0, 1), st.integers(0, 8)), min_size=1, max_size=4))
