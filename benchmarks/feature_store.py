@@ -43,7 +43,8 @@ def seconds(*arguments: object) -> float:
 
 def seconds_to_first_model(table: Path, run: Path) -> float:
     started = time.perf_counter()
-    with subprocess.Popen([*COMMAND, "train", table, "--out", run]) as process:
+    fixed = ["--backbone", "dinov2-small"]
+    with subprocess.Popen([*COMMAND, "train", table, "--out", run, *fixed]) as process:
         while not (run / "model.safetensors").exists():
             if process.poll() is not None:
                 sys.exit("auto failed")

@@ -118,8 +118,8 @@ def headline() -> str:
         {
             "Photos": description,
             "Classes": classes,
-            "Five photos a class": mean_top1(runs(dataset, "5-shots-10m")),
-            "All training photos": mean_top1(runs(dataset, "all-10m")),
+            "Five photos a class, two minutes": mean_top1(runs(dataset, "5-shots-2m")),
+            "All training photos, ten minutes": mean_top1(runs(dataset, "all-10m")),
         }
         for dataset, (description, classes) in descriptions.items()
     ]
