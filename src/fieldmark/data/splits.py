@@ -33,7 +33,7 @@ def make_splits(
         [sample for sample in dataset.samples if sample.split == split] for split in SPLITS
     )
     classes = _classes(dataset, train, val)
-    every_class = class_names(dataset, [*train, *(Sample("", name) for name in named)])
+    every_class = class_names(dataset, (Sample("", name) for name in (*classes, *named)))
     notes = _straddling_notes(dataset.samples) + _unknown_class_notes(test, every_class)
     has_own_val = bool(val)
 

@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from fieldmark.data.names import pluralise
 from fieldmark.errors import FieldmarkError
+from fieldmark.evaluation.metrics import count_unscored
 from fieldmark.options import option
 
 COVERAGE = 0.9  # of the conformal prediction sets
@@ -143,21 +144,26 @@ def calibrate(logits: Tensor, labels: Tensor, ood_score: Tensor | None = None) -
     return Calibration(
         photos=photos,
         temperature=temperature,
-        unscored_classes=logits.shape[1] - len(labels.unique()),
+        unscored_classes=count_unscored(labels, logits.shape[1]),
         conformity_scores=tuple(sorted(probabilities.gather(1, labels[:, None])[:, 0].tolist())),
         ood_scores=tuple(sorted(ood_score.tolist())),
     ).at()
 
 
+def _quantile_rank(rate: float, photos: int) -> int:
+    """Which of the sorted scores, from 1, is the threshold for this rate; 0 if none can be."""
+    return min(math.floor(rate * (photos + 1) + _ROUNDING), photos)
+
+
 def _low_quantile(sorted_scores: Sequence[float], rate: float) -> float | None:
     """A value that a new draw falls below with probability at most `rate`, if there is one."""
-    rank = min(math.floor(rate * (len(sorted_scores) + 1) + _ROUNDING), len(sorted_scores))
+    rank = _quantile_rank(rate, len(sorted_scores))
     return sorted_scores[rank - 1] if rank else None
 
 
 def _rate_interval(rate: float, photos: int) -> tuple[float, float]:
     """Where the true rate of `_low_quantile` lies 9 times in 10. It has a beta distribution."""
-    rank = min(math.floor(rate * (photos + 1) + _ROUNDING), photos)
+    rank = _quantile_rank(rate, photos)
     rates = (torch.arange(10_000, dtype=torch.float64) + 0.5) / 10_000
     below = ((rank - 1) * rates.log() + (photos - rank) * (-rates).log1p()).softmax(0).cumsum(0)
     return rates[below < 0.05].numel() / 10_000, rates[below < 0.95].numel() / 10_000

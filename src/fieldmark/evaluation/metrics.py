@@ -37,9 +37,14 @@ def score(probabilities: Tensor, labels: Tensor) -> dict[str, float]:
     }
 
 
+def count_unscored(labels: Tensor, classes: int) -> int:
+    """How many of a model's classes have no photo among these."""
+    return classes - len(labels[labels < classes].unique())
+
+
 def class_coverage(labels: Tensor, classes: int) -> dict[str, int]:
     """`unscored_classes`, if some of a model's classes have no photo among these."""
-    unscored = classes - len(labels[labels < classes].unique())
+    unscored = count_unscored(labels, classes)
     return {"unscored_classes": unscored} if unscored else {}
 
 

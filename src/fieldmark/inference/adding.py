@@ -180,9 +180,8 @@ def _calibrated_head(bundle: ModelBundle) -> tuple[Tensor, Tensor]:
 
 def _head(bundle: ModelBundle) -> tuple[Tensor, Tensor]:
     head = bundle.net.head
-    return head.weight.cpu(), torch.zeros(
-        len(head.weight)
-    ) if head.bias is None else head.bias.cpu()
+    bias = torch.zeros(len(head.weight)) if head.bias is None else head.bias
+    return head.weight.cpu(), bias.cpu()
 
 
 def _extended(

@@ -85,13 +85,12 @@ class BudgetScheduler:
 
     def affordable_epochs(self) -> int:
         """Of the cheapest fine-tuning, after the probe."""
-        cheapest, left = (
-            self.planner.candidates[0],
-            self.clock.seconds_left() - self.probe_seconds(),
-        )
+        if not self.cost.val:
+            return 0
+        cheapest = self.planner.candidates[0]
+        left = self.clock.seconds_left() - self.probe_seconds()
         views, stored = cheapest.cached_views, len(self.samples)
-        times = {n: self.cost.tuning(self._speed(), views, n, stored) for n in cheapest.epochs}
-        return max((n for n in times if self.cost.val and times[n] <= left), default=0)
+        return self.cost.most_epochs(self._speed(), views, cheapest.epochs, stored, left)
 
     def plan_probe(self, plan: Plan) -> tuple[Plan, float]:
         """The plan with its first stage, open if fine-tuning may follow, and its seconds."""

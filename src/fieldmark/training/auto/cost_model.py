@@ -145,6 +145,10 @@ class CostModel:
             seconds += a_photo * self.photos + self.solve + _STAGE_SECONDS
         return seconds
 
+    def most_epochs(self, speed: Speed, views: int, epochs: range, stored: int, left: float) -> int:
+        """The most of `epochs` whose `tuning` fits the seconds that are `left`; 0 if none does."""
+        return max((n for n in epochs if self.tuning(speed, views, n, stored) <= left), default=0)
+
     def concept_tuning(self, speed: Speed, epochs: int) -> float:
         passes = _CONCEPT_PASSES * self.folds * self.photos * (epochs + 1)
         return passes * (speed.frozen + speed.step)

@@ -100,10 +100,10 @@ class Planner:
             # Only the views and epochs may differ for the stored features to serve.
             alike = replace(candidate, cached_views=cheapest.cached_views, epochs=cheapest.epochs)
             reused, views = stored if alike == cheapest else 0, candidate.cached_views
-            times = {n: self.cost.tuning(speed, views, n, reused) for n in candidate.epochs}
             left = self.seconds_left()
-            if not (epochs := max((n for n in times if times[n] <= left), default=0)):
+            if not (epochs := self.cost.most_epochs(speed, views, candidate.epochs, reused, left)):
                 break
+            seconds = self.cost.tuning(speed, views, epochs, reused)
             shared: dict[str, Any] = {"size": candidate.size, "blocks": candidate.blocks}
             if candidate.backbone != cheapest.backbone:
                 shared = {"backbone": candidate.backbone, **shared}
@@ -111,10 +111,10 @@ class Planner:
             # would pick another epoch by chance.
             shared |= {"epochs": epochs, "select": "last"}
             settings = {**shared, "cached_views": views, "probe_l2": 0.01}
-            stages = [PlannedStage("protoreg-lp", settings, times[epochs], speed)]
+            stages = [PlannedStage("protoreg-lp", settings, seconds, speed)]
             more = self.cost.concept_tuning(speed, epochs)
             is_last = candidate is self.candidates[-1]
-            if is_last and self.may_concept_tune and times[epochs] + more <= left:
+            if is_last and self.may_concept_tune and seconds + more <= left:
                 stages.append(
                     PlannedStage("concept-tuning", {**shared, "cached_views": 0}, more, speed)
                 )

@@ -83,7 +83,7 @@ class Budgeted:
                 continue
             logger.info(f"Stage {number}: {record}")
             is_last_hope = best is None and record is self.plan.stages[-1]
-            fit = partial(self._fit, record, is_first=best is None)
+            fit = partial(self._fit, record)
             if result := fit() if is_last_hope else self._attempt(fit, record, best is not None):
                 history += result.history
                 if self._is_better(result, best, record, number):
@@ -160,7 +160,7 @@ class Budgeted:
             return config.updated(probe_solver=BEST, probe_l2=None)
         return config
 
-    def _fit(self, record: StageRecord, is_first: bool) -> FitResult:
+    def _fit(self, record: StageRecord) -> FitResult:
         config, started = self._stage_config(record), time.perf_counter()
         features, self.features = self.features, None
         stage = Stage(
@@ -171,7 +171,7 @@ class Budgeted:
             refit=self.refits,
             features=features,
             use_names=self.plan.use_names,
-            has_time=self.scheduler.has_time_for_epoch if self.scheduler and not is_first else None,
+            has_time=self.scheduler.has_time_for_epoch if self.scheduler else None,
         )
         result = fit_stage(self.context, stage)
         record.seconds, record.dropped = record.seconds or time.perf_counter() - started, None
