@@ -32,10 +32,18 @@ def measure(data: Path, run: Path, flags: list[str]) -> dict[str, Any]:
         sys.exit(f"{run} failed")
     seconds = time.perf_counter() - started
     metrics, plan = fieldmark.Run(run).metrics, json.loads((run / "plan.json").read_text())
-    kept = ("backbone", "training_seconds", "counts", "val", "test", "photos_per_second")
+    kept = (
+        "backbone",
+        "training_seconds",
+        "counts",
+        "val",
+        "test",
+        "photos_per_second",
+        "model_bytes",
+    )
     return {
         **{key: metrics[key] for key in kept},
-        **{key: plan[key] for key in ("race", "stages", "selected", "final_epochs")},
+        **{key: plan[key] for key in ("race", "stages", "selected", "final_epochs", "weights")},
         "command_seconds": seconds,
         "peak_mb": usage.ru_maxrss / 1024,
         "rates": rates(run),

@@ -30,6 +30,15 @@ def test_format_2_doubts_as_it_did(tmp_path):
     assert [[each.unknown, each.candidates] for each in predictions] == expected
 
 
+def test_the_ensemble_of_format_3_predicts_as_it_did(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("format-3.zip"), tmp_path)
+    predictions = fieldmark.predict(tmp_path / "model.safetensors", tmp_path / "photos")
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    for prediction, (top, unknown) in zip(predictions, expected, strict=True):
+        assert prediction.top == [pytest.approx(guess, abs=1e-3) for guess in top]
+        assert prediction.unknown == unknown
+
+
 def test_its_config_still_names_the_finished_run(stored):
     run, before = stored / "run", snapshot(stored)
     files = {"data": stored / "photos", "backbone": stored / "tiny-vit.safetensors"}

@@ -26,7 +26,6 @@ def plan_for(seconds, photos=(400, 100), speed=modelled, pinned=None, slowness=1
         cost=CostModel(train=photos[0], val=photos[1], **cost),
         speed_of=speed,
         seconds_left=lambda: left[0],
-        may_concept_tune=not pinned,
     )
     probe = planner.probe(missing=sum(photos))
     left[0] -= slowness * probe.seconds
@@ -55,8 +54,8 @@ def test_a_plan_fits_its_time_or_is_the_least_that_can_be_done(seconds, photos, 
     assert sum(each.seconds for each in plan) <= seconds or is_least
 
 
-def test_more_time_buys_size_tuning_resolution_depth_a_larger_backbone_and_concept_tuning():
-    last = [plan_for(seconds)[-1] for seconds in (35, 60, 200, 1000, 3500, 15_000, 200_000)]
+def test_more_time_buys_size_tuning_resolution_depth_and_a_larger_backbone():
+    last = [plan_for(seconds)[-1] for seconds in (35, 60, 200, 1000, 3500, 200_000)]
     assert [(s.method, *map(s.settings.get, ("size", "blocks", "backbone"))) for s in last] == [
         ("probe", 168, 0, None),
         ("probe", 224, 0, None),
@@ -64,7 +63,6 @@ def test_more_time_buys_size_tuning_resolution_depth_a_larger_backbone_and_conce
         ("protoreg-lp", 323, 2, None),
         ("protoreg-lp", 323, 4, None),
         ("protoreg-lp", 323, 4, "dinov2-base"),
-        ("concept-tuning", 323, 4, "dinov2-base"),
     ]
 
 

@@ -38,8 +38,8 @@ def test_brier_has_its_closed_form():
     assert undecided.brier(balanced=False).tolist() == pytest.approx([0.75] * 5)
 
 
-def test_a_later_step_must_gain_more_than_noise_on_the_same_photos():
+def test_a_later_step_must_gain_on_the_same_photos():
     old = held_out([*range(10), *range(100, 200)], 200)
-    assert compare_stages(held_out([*range(50, 59)]), old, False) == (False, pytest.approx(0.01))
-    assert compare_stages(held_out([0, 1, 2]), old, False) == (True, pytest.approx(0.07))
-    assert compare_stages(held_out([*range(50, 59)], 300), held_out([*range(10)], 300), False)[0]
+    assert compare_stages(held_out([*range(50, 61)]), old, False) == (False, pytest.approx(-0.01))
+    assert compare_stages(held_out([*range(10)]), old, False) == (False, 0)
+    assert compare_stages(held_out([*range(50, 59)]), old, False) == (True, pytest.approx(0.01))

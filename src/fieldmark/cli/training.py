@@ -88,7 +88,9 @@ def _summary(run: "fieldmark.Run") -> str:
     ]
     if unused := metrics["counts"].get("unused"):
         lines.append(f"Unused, because of the budget or max_photos: {pluralise(unused, 'photo')}")
-    facts = [Path(metrics["backbone"]).name, f"{run.model_path.stat().st_size / 1e6:,.0f} MB"]
+    others = (member["architecture"] for member in metrics.get("members", ()))
+    backbones = " + ".join([Path(metrics["backbone"]).name, *others])
+    facts = [backbones, f"{run.model_path.stat().st_size / 1e6:,.0f} MB"]
     if speed := metrics.get("photos_per_second"):
         facts.append(f"{speed:,.1f} photos/s here")
     lines += [f"Model: {run.model_path}", f"Backbone: {', '.join(facts)}"]

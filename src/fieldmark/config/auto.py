@@ -34,6 +34,12 @@ class AutoOptions:
     backbones: tuple[str, ...] = option(
         (), "those to race; none: dinov2-small, siglip2-base, dinov2-base", legacy=()
     )
+    ensemble: bool = option(
+        True, "average with the race's other backbones, if that is more accurate", legacy=True
+    )
+    members: tuple[str, ...] = option(
+        (), "the frozen backbones to try in the average; none: as the race suggests", legacy=()
+    )
     use_names: bool = option(
         True, "take the class names as a prior, if the backbone reads text", legacy=True
     )

@@ -165,9 +165,9 @@ def resolve(overrides: Mapping[str, Any]) -> RunConfig:
     sources = _absolute_sources(_section(DataConfig, values), is_auto=method is None)
     settings, values = settings | sources, values | sources
     if method is None:
-        options = replace(options, backbones=_distinct_names(options.backbones))
-        if "backbones" in given_options:
-            given_options["backbones"] = options.backbones
+        names = {key: _distinct_names(getattr(options, key)) for key in ("backbones", "members")}
+        options = replace(options, **names)
+        given_options |= {key: names[key] for key in names.keys() & given_options.keys()}
         if options.backbones or not settings["data"]:
             values.setdefault("backbone", (*options.backbones, TEXT_BACKBONE)[0])
 

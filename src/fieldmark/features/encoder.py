@@ -25,7 +25,7 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.features.store import FeatureStore, make_key
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.devices import inference_batch_size, to_device
-from fieldmark.models.net import Net
+from fieldmark.models.net import Net, members_of
 
 _MAX_WAITING = 16  # batches of stored rows that may wait for a batch of new photos to fill
 
@@ -78,7 +78,8 @@ class Encoder:
     @classmethod
     def for_net(cls, net: Net, preprocessing: Preprocessing, device: torch.device) -> Self:
         """The input of a trained net's head, in fp32. Another head reuses the same entries."""
-        key = (net.backbone.spec, net.neck and net.neck.config)
+        members = [(member.backbone.spec, member.scale) for member in members_of(net)]
+        key = (net.backbone.spec, net.neck and net.neck.config, members)
         return cls(_WithoutHead(net), preprocessing, device, key)
 
     @classmethod
@@ -225,7 +226,7 @@ class _WithoutHead(nn.Module):
 
     def __init__(self, net: Net) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(filter(None, (net.backbone, net.neck)))
+        self.layers = nn.ModuleList(filter(None, (net.backbone, net.neck, *net.members)))
         self.features = net.features
 
     def forward(self, images: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from fieldmark.inference.model import Model
 from fieldmark.inference.model_file import ModelBundle, read_model, write_model
 from fieldmark.inference.scoring import labelled_outputs
 from fieldmark.models.devices import choose_device
-from fieldmark.models.net import Net
+from fieldmark.models.net import Net, members_of, without_members
 from fieldmark.models.text import reads_text
 from fieldmark.progress import logger
 from fieldmark.runs.files import check_outside, user_path
@@ -92,7 +92,7 @@ def add(
         listed = match_labels(read_classes(classes), labels)
         named = [name for name in listed if name not in labels]
         architecture = bundle.net.backbone.spec.architecture
-        if named and not (reads_text(architecture) and bundle.net.neck is None):
+        if named and not _text_backbone(bundle.net):
             raise FieldmarkError(
                 f"There are no photos of {truncate_list(named)}, and this model's {architecture} "
                 "cannot read a name. Add photos, or train a model with --backbone siglip2-base."
@@ -160,8 +160,12 @@ def with_named_classes(
     prototypes, count = bundle.prototypes, len(bundle.classes)
     assert prototypes is not None
     texts = [descriptions.get(name, name) for name in (*bundle.classes, *names)]
-    weights = name_weights(bundle.net.backbone.spec.architecture, texts)
-    old, new = pad(weights, (0, prototypes.shape[1] - weights.shape[1])).tensor_split([count])
+    found = _text_backbone(bundle.net)
+    assert found is not None
+    architecture, start, scale = found
+    weights = name_weights(architecture, texts) / scale
+    weights = pad(weights, (start, prototypes.shape[1] - start - weights.shape[1]))
+    old, new = weights.tensor_split([count])
     if not name_scale(old, prototypes, torch.arange(count)):
         logger.warning(
             "Note: the model's own classes do not bear out their names, so a class that is added "
@@ -170,6 +174,16 @@ def with_named_classes(
         )
     rows = named_rows(*_calibrated_head(bundle), prototypes, old, new)
     return _extended(bundle, names, *rows, interpolation(old, new) @ prototypes)
+
+
+def _text_backbone(net: Net) -> tuple[str, int, float] | None:
+    """The architecture that reads text, with the first column and the scale of its features."""
+    found = [] if net.neck else [(net.backbone.spec.architecture, 0, 1.0)]
+    start = without_members(net).head.in_features
+    for member in members_of(net):
+        found.append((member.backbone.spec.architecture, start, member.scale))
+        start += member.backbone.dim
+    return next((each for each in found if reads_text(each[0])), None)
 
 
 def _calibrated_head(bundle: ModelBundle) -> tuple[Tensor, Tensor]:
@@ -197,7 +211,7 @@ def _extended(
     )
     return replace(
         bundle,
-        net=Net(net.backbone, head, net.neck).eval(),
+        net=Net(net.backbone, head, net.neck, members_of(net)).eval(),
         classes=(*bundle.classes, *names),
         calibration=replace(calibration, added_classes=calibration.added_classes + len(names)),
         prototypes=torch.cat([bundle.prototypes, prototypes]),

@@ -28,8 +28,9 @@ from fieldmark.evaluation.calibration import COVERAGE, UNKNOWN_RATE, Calibration
 from fieldmark.inference.model import load
 from fieldmark.inference.model_file import ModelBundle
 from fieldmark.models.backbone import Backbone
+from fieldmark.models.members import Member
 from fieldmark.models.names import describe
-from fieldmark.models.net import Net
+from fieldmark.models.net import Net, members_of
 from fieldmark.progress import logger
 from fieldmark.runs.files import atomic, unwritable, user_path, write_bytes, write_json
 
@@ -81,6 +82,8 @@ def export(
         if folder:
             _write_timm(folder, loaded.bundle)
             logger.info("timm loads the backbone and gives the same features.")
+            if loaded.bundle.net.members:
+                logger.warning("Note: it is the first backbone of an ensemble. --onnx has all.")
         if file:
             logger.info("Converting to ONNX.")
             gap = _write_onnx(file, loaded.bundle)
@@ -196,16 +199,22 @@ def _flags(
 
 def _for_one_size(net: Net) -> Net:
     """A ViT is rebuilt for one input size, or the graph would resample its position embedding."""
-    if not getattr(net.backbone.model, "dynamic_img_size", False):
-        return net
-    name, arguments = _timm_arguments(net.backbone)
+    inputs = net.backbone.inputs
+    members = (Member(_at_own_size(each.backbone), inputs, each.scale) for each in members_of(net))
+    return Net(_at_own_size(net.backbone), net.head, net.neck, members)
+
+
+def _at_own_size(backbone: Backbone) -> Backbone:
+    if not getattr(backbone.model, "dynamic_img_size", False):
+        return backbone
+    name, arguments = _timm_arguments(backbone)
     with torch.random.fork_rng(devices=[]):
         model: Any = timm.create_model(name, **arguments)
     model.reset_classifier(0)
-    model.load_state_dict(net.backbone.model.state_dict(), assign=True)
-    backbone = copy(net.backbone)
-    backbone._modules = {"model": model}
-    return Net(backbone, net.head, net.neck)
+    model.load_state_dict(backbone.model.state_dict(), assign=True)
+    rebuilt = copy(backbone)
+    rebuilt._modules = {"model": model}
+    return rebuilt
 
 
 @contextmanager

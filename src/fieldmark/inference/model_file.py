@@ -15,15 +15,17 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.evaluation import ood
 from fieldmark.evaluation.calibration import Calibration
 from fieldmark.models.loading import build_backbone
+from fieldmark.models.members import Member
 from fieldmark.models.names import BackboneSpec
-from fieldmark.models.net import Net
+from fieldmark.models.net import Net, members_of
 from fieldmark.models.weights import HEADER_KEY
 from fieldmark.options import parse_options
 from fieldmark.parts.front_door import FrontDoor
 from fieldmark.runs.files import check_format, write_bytes
 from fieldmark.runs.folder import IDENTITY, MODEL
 
-FORMAT = 2  # 1 has no prototypes and no held-out scores
+# 1 has no prototypes and no held-out scores. 3 adds members, and is written only if there are some.
+FORMAT, _SINGLE_FORMAT = 3, 2
 _PROTOTYPES = "prototypes"
 # Fields of the calibration that the header stores under other keys.
 _STORED_KEYS = {"conformity_scores": "truths", "ood_scores": "familiarities"}
@@ -52,7 +54,7 @@ class ModelBundle:
 def write_model(path: Path, bundle: ModelBundle) -> None:
     net = bundle.net
     header = {
-        "format": FORMAT,
+        "format": FORMAT if net.members else _SINGLE_FORMAT,
         "method": bundle.method,
         "classes": bundle.classes,
         "backbone": net.backbone.spec.to_json(),
@@ -66,6 +68,8 @@ def write_model(path: Path, bundle: ModelBundle) -> None:
     }
     if net.backbone.origin:
         header["origin"] = net.backbone.origin
+    if net.members:
+        header["members"] = [member.to_json() for member in members_of(net)]
     tensors = net.state_dict()
     if bundle.prototypes is not None:
         tensors[_PROTOTYPES] = bundle.prototypes
@@ -124,11 +128,14 @@ def _rebuild(header: dict[str, Any], weights: dict[str, Tensor]) -> ModelBundle:
     classes = tuple(map(str, header["classes"]))
     with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random state alone
         backbone = build_backbone(BackboneSpec(**header["backbone"]))
+        members = [Member.from_json(each, backbone.inputs) for each in header.get("members", ())]
     backbone.origin = dict(header.get("origin", {}))
     with torch.device("meta"):  # a damaged header's sizes must not allocate memory
         neck = None if header["neck"] is None else FrontDoor(**header["neck"])
         width = backbone.dim if neck is None else neck.config["out"]
-        net = Net(backbone, nn.Linear(width, len(classes), bias="head.bias" in weights), neck)
+        width += sum(member.backbone.dim for member in members)
+        head = nn.Linear(width, len(classes), bias="head.bias" in weights)
+    net = Net(backbone, head, neck, members)
     prototypes = weights.pop(_PROTOTYPES, None)
     if prototypes is not None and prototypes.shape != net.head.weight.shape:
         raise ValueError("its prototypes do not fit its head")

@@ -17,7 +17,7 @@ from fieldmark.data.photos import decode
 from fieldmark.errors import FieldmarkError, suggest
 from fieldmark.inference.model import Model, Photo
 from fieldmark.interpret.pictures import overlay
-from fieldmark.models.net import Net
+from fieldmark.models.net import Net, without_members
 from fieldmark.models.structure import as_map
 from fieldmark.parts.grad_cam import relevance
 
@@ -67,6 +67,8 @@ def evidence(
 ) -> Evidence:
     """Return a class activation `map` (h, w), with its `label`, `photo` and `picture()`.
 
+    The map of an ensemble is that of its first backbone.
+
     Args:
         model: A loaded model.
         photo: A file, a PIL image or an array.
@@ -78,9 +80,12 @@ def evidence(
     Example:
         >>> analysis.evidence(model, "new.jpg", "oak", against="elm").picture().save("oak.png")
     """
-    net = model.bundle.net
+    net = without_members(model.bundle.net)
     _check(model, method, stage)
     shown, images = model_view(model, photo)
+    if label is None and model.bundle.net.members:
+        with torch.no_grad():
+            label = model.classes[int(model.bundle.net(images).argmax())]
     with torch.inference_mode(False), torch.enable_grad():
         activation, to_map, logits = _trace(net, images.clone(), method, stage)
         first = int(logits.argmax()) if label is None else _class_index(model, label)

@@ -15,7 +15,7 @@ from fieldmark.data.views import Box
 from fieldmark.inference.model import Model, Photo
 from fieldmark.interpret.cam import model_view
 from fieldmark.interpret.pictures import overlay
-from fieldmark.models.net import Net
+from fieldmark.models.net import Net, without_members
 from fieldmark.parts import patches
 from fieldmark.parts.patch_matcher import PatchMatcher
 
@@ -83,7 +83,7 @@ def find_concepts(
 @torch.no_grad()
 def rare_patches(model: Model, photo: Photo, label: str, options: RareOptions) -> Patches:
     """The distinct patches that training would cut from this photo of class `label`."""
-    net = model.bundle.net
+    net = without_members(model.bundle.net)
     shown, images = model_view(model, photo)
     labels = torch.tensor([model.classes.index(label)], device=images.device)
     if options.channels == "supplement":

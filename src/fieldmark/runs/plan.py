@@ -1,7 +1,7 @@
 """plan.json: the stages of `auto`, their scores, and the one that was selected."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
 from fieldmark.errors import FieldmarkError
@@ -43,11 +43,13 @@ class RaceRecord:
         backbone: Its name.
         rounds: `top1`, `brier` and `count` on the held-out photos of each round that it was in.
         left_out: Why it could not take part, if it could not.
+        photo_seconds: The time that it took to encode a photo.
     """
 
     backbone: str
     rounds: list[dict[str, float]] = field(default_factory=list)
     left_out: str | None = None
+    photo_seconds: float | None = None
 
 
 @dataclass(kw_only=True)
@@ -63,6 +65,8 @@ class Plan:
         backbone: The race's winner, which the stages use.
         max_photos: How many photos the stages use, if the time did not allow for all.
         use_names: Whether the class names may serve as a prior.
+        members: The frozen backbones to try in an ensemble with the selected stage.
+        weights: Each backbone's share of the logits, if the model is an ensemble.
     """
 
     stages: list[StageRecord] = field(default_factory=list)
@@ -73,6 +77,8 @@ class Plan:
     backbone: str | None = None
     max_photos: int | None = None
     use_names: bool = True
+    members: list[str] = field(default_factory=list)
+    weights: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def from_steps(cls, steps: Iterable[str], final_epochs: int | None = None) -> Self:
@@ -93,8 +99,8 @@ class Plan:
             return cls.from_steps(stored["steps"], stored.get("final_epochs"))
         stages = [StageRecord(**stage) for stage in stored["stages"]]
         race = [RaceRecord(**record) for record in stored.get("race", ())]
-        plain = ("selected", "final_epochs", "is_open", "backbone", "max_photos", "use_names")
-        return cls(stages=stages, race=race, **{key: stored[key] for key in plain if key in stored})
+        plain = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
+        return replace(cls(**plain), stages=stages, race=race)
 
     def to_json(self) -> dict[str, Any]:
         return {"steps": self.steps, **asdict(self)}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from fieldmark import progress
@@ -14,6 +14,7 @@ from fieldmark.data.threads import batched
 from fieldmark.heads.base import FoldFeatures, LabelledFeatures
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.devices import inference_batch_size
+from fieldmark.models.members import Resize
 from fieldmark.training.context import RunContext
 
 _BATCHES_BETWEEN_CHECKS = 4
@@ -36,6 +37,13 @@ class FrozenFeatures:
     def store_pooled_only(self) -> None:
         """Stop storing the frozen blocks' large output, as no fine-tuning will read it."""
         self.encoder.prefix_and_top = None
+
+    def resize_from(self, size: int) -> None:
+        """Prepare photos at this size and resize them, as for a member of an ensemble."""
+        encoder, own = self.encoder, self.config.preprocessing
+        if size != own.size:
+            module = nn.Sequential(Resize(size, own.size), encoder.module)
+            self.encoder = replace(encoder, module=module, preprocessing=replace(own, size=size))
 
     def missing(self, samples: Sequence[Sample]) -> list[Sample]:
         """Those that would have to go through the backbone."""

@@ -14,11 +14,13 @@ from fieldmark.data.dataset import Splits
 from fieldmark.data.digests import digest_of_splits
 from fieldmark.engine.runtime import Runtime, launch
 from fieldmark.errors import FieldmarkError, require
+from fieldmark.models.net import members_of
 from fieldmark.progress import Callback, logger
 from fieldmark.runs.folder import MODEL, REPORT, SPLIT, RunFolder
 from fieldmark.runs.run import Run
 from fieldmark.training.auto.clock import Clock
 from fieldmark.training.auto.cost_model import photos_per_second
+from fieldmark.training.auto.members import member_config
 from fieldmark.training.auto.race import backbones_to_race
 from fieldmark.training.auto.runner import Budgeted
 from fieldmark.training.class_names import ClassNames
@@ -47,11 +49,10 @@ class TrainingJob:
         """Train, resume, or find the run finished."""
         if self.config.output.tensorboard:
             require("research", "The setting tensorboard", "tensorboard")
-        rivals = () if self.config.method else self.config.options.backbones
+        options = self.config.options
+        rivals = () if self.config.method else (*options.backbones, *options.members)
         files = [*self.config.backbone.files]
-        files += (
-            file for name in rivals for file in self.config.updated(backbone=name).backbone.files
-        )
+        files += (f for name in rivals for f in member_config(self.config, name).backbone.files)
         if (self.out / MODEL).resolve() in map(Path.resolve, files):
             raise FieldmarkError(
                 f"The run would replace its own backbone in {self.out}. Give another --out."
@@ -155,6 +156,11 @@ class TrainingJob:
         }
         if self.config.method is None:
             metrics["photos_per_second"] = photos_per_second(result.net, context.runtime.device)
+        if members := members_of(result.net):
+            metrics["members"] = [
+                {"architecture": each.backbone.spec.architecture, "origin": each.backbone.origin}
+                for each in members
+            ]
         if origin := result.net.backbone.origin:
             metrics["origin"] = origin
         context.folder.finish(metrics | scores)

@@ -43,7 +43,7 @@ def save_and_score(context: RunContext, result: FitResult, splits: Splits) -> di
     for note in saved.calibration.notes():
         logger.warning(f"Note: {note}")
     outputs = {}
-    if result.fold and (val := result.fold.val) and result.held_out:
+    if result.folds and (val := result.folds[0].val) and result.held_out:
         outputs["val"] = ModelOutputs(result.held_out.logits[: len(val.labels)], *val)
     if splits.test:  # only now, when nothing is left to choose
         logger.info(f"Scoring {len(splits.test):,} test photos.")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -52,7 +52,7 @@ class FitResult:
     net: Net
     prototypes: torch.Tensor | None = None  # (C, D), the class means of the head's input
     solver: HeadSolver | None = None  # what made the net's head
-    fold: FoldFeatures | None = None  # the first fold's features
+    folds: Sequence[FoldFeatures] = ()  # the head's input; the net is the first fold's
     held_out: HeldOut | None = None  # every fold's, starting with the first fold's
     history: list[dict[str, Any]] = field(default_factory=list)
     kept_epoch: int = 0
@@ -83,7 +83,8 @@ def fit_stage(context: RunContext, stage: Stage) -> FitResult:
             solver, width, held_out = on_main(lambda: select_tuned_head(folds))
         else:
             solver, width, held_out = cross_validate(LearntHead(), folds)
-    fold = folds[0].narrowed(width)
+    folds = [replace(each.narrowed(width)) for each in folds]  # without their cached covariances
+    fold = folds[0]
     final = fold.joined() if stage.refit else fold
     if uses_solved_head(config) or stage.solve_head:
         logger.info(f"Head: {solver}, on {width:,} features.{_describe_names(final)}")
@@ -93,7 +94,7 @@ def fit_stage(context: RunContext, stage: Stage) -> FitResult:
         net=Net(backbone, layer, neck),
         prototypes=final.prototypes,
         solver=solver,
-        fold=fold,
+        folds=folds,
         held_out=held_out,
         history=state.history,
         kept_epoch=state.kept_epoch,

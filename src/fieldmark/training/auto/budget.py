@@ -23,7 +23,7 @@ from fieldmark.training.auto.cost_model import (
     solve_seconds,
 )
 from fieldmark.training.auto.planner import PlannedStage, Planner, make_candidates, probe_settings
-from fieldmark.training.auto.selection import stage_folds
+from fieldmark.training.auto.selection import is_flawless, stage_folds
 from fieldmark.training.context import RunContext, load_run_backbone
 from fieldmark.training.frozen import FrozenFeatures
 from fieldmark.training.stage import FitResult
@@ -66,7 +66,6 @@ class BudgetScheduler:
             speed_of=lambda candidate: speed(candidate.backbone, candidate.size, candidate.blocks),
             seconds_left=clock.seconds_left,
             may_shrink="size" not in pinned,
-            may_concept_tune=backbone.has_map and "epochs" not in pinned,
         )
         cheapest = self.planner.candidates[0]
         probe = config.for_stage("probe", probe_settings(cheapest.size, cheapest.blocks))
@@ -131,8 +130,8 @@ class BudgetScheduler:
 
     def plan_tuning(self, plan: Plan, probe: FitResult) -> Plan:
         """The plan with its remaining stages, for the time that the probe has left."""
-        plan.is_open, held = False, probe.held_out
-        if held and held.top1() == 1 and not probe.calibration.unscored_classes:
+        plan.is_open = False
+        if is_flawless(probe):
             logger.info("No held-out photo is wrong, so fine-tuning has nothing to gain.")
             return plan
         if self.clock.elapsed() > _STALE_SECONDS:

@@ -19,6 +19,7 @@ class Clock(Callback):
 
     def __init__(self, budget: float) -> None:
         self.budget = budget
+        self.reserved = 0.0  # seconds, for work that comes after what is being planned
         self._started = self._now()
 
     def elapsed(self) -> float:
@@ -26,11 +27,11 @@ class Clock(Callback):
 
     def seconds_left(self) -> float:
         """That a plan may use."""
-        return _PLANNED_SHARE * self.budget - self.elapsed()
+        return _PLANNED_SHARE * self.budget - self.reserved - self.elapsed()
 
     def allows(self, seconds: float) -> bool:
         """Whether work that has begun may go on for this long."""
-        return self.elapsed() + seconds <= self.budget
+        return self.elapsed() + self.reserved + seconds <= self.budget
 
     def on_progress(self, description: str, done: int, total: int | None) -> None:
         if self.elapsed() > _LAST_SHARE * self.budget:

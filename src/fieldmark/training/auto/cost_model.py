@@ -16,7 +16,6 @@ from fieldmark.models.devices import inference_batch_size, to_device
 from fieldmark.models.net import Net
 
 _STAGE_SECONDS, _EPOCH_SECONDS = 3.0, 0.3  # for loading weights and writing files
-_CONCEPT_PASSES = 6  # a generous count of whole passes a photo: two views, their keys, and patches
 
 _SOFTMAX_FLOPS = 2000  # what one logit costs in trying all temperatures, as if in a product
 
@@ -148,10 +147,6 @@ class CostModel:
     def most_epochs(self, speed: Speed, views: int, epochs: range, stored: int, left: float) -> int:
         """The most of `epochs` whose `tuning` fits the seconds that are `left`; 0 if none does."""
         return max((n for n in epochs if self.tuning(speed, views, n, stored) <= left), default=0)
-
-    def concept_tuning(self, speed: Speed, epochs: int) -> float:
-        passes = _CONCEPT_PASSES * self.folds * self.photos * (epochs + 1)
-        return passes * (speed.frozen + speed.step)
 
     def final_epochs(self, speed: Speed, epoch_seconds: float, seconds_left: float) -> int:
         """As many as fit, where an epoch without the validation photos took `epoch_seconds`."""

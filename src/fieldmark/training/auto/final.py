@@ -22,7 +22,6 @@ def continue_tuning(context: RunContext, splits: Splits, best: FitResult, epochs
 
     The validation scores and the calibration stay those of the best stage; the history is new.
     """
-    assert best.fold is not None
     assert best.solver is not None
     optim = best.config.optim
     holdout = calibration_holdout(splits, best.config.general.seed)
@@ -33,16 +32,15 @@ def continue_tuning(context: RunContext, splits: Splits, best: FitResult, epochs
         config=best.config.updated(epochs=epochs, stop_after=None, **rates),
         folds=[replace(splits, train=train, val=())],
         backbone=deepcopy(best.net.backbone),
-        head=deepcopy(best.fold.learnt),
+        head=deepcopy(best.folds[0].learnt),
     )
     tuned = fit_stage(context, stage)
-    fold, scale = tuned.fold, 1.0
-    assert fold is not None
-    if holdout and best.held_out and best.fold.val:
+    fold, scale = tuned.folds[0], 1.0
+    if holdout and best.held_out and (val := best.folds[0].val):
         rows = torch.tensor([splits.val.index(sample) for sample in holdout])
         encoder = Encoder.for_net(tuned.net, best.config.preprocessing, context.runtime.device)
         features = encoder.encode(context.paths(holdout))
-        fold = replace(fold, val=LabelledFeatures(features, best.fold.val.labels[rows]))
+        fold = replace(fold, val=LabelledFeatures(features, val.labels[rows]))
         after = cross_validate(best.solver, [fold]).held_out
         assert after is not None
         temperature = best.calibration.temperature

@@ -42,6 +42,8 @@ def choose_backbone(
 
     winner = race.run(backbones, on_first)
     plan.race, plan.backbone = list(race.records.values()), winner.name
+    if config.options.ensemble and not plan.members:
+        plan.members = context.runtime.on_main(lambda: race.partners(winner.name))
     return winner
 
 

@@ -63,7 +63,6 @@ class Planner:
     speed_of: Callable[[Candidate], Speed | None]  # None: its weights or its size cannot be had
     seconds_left: Callable[[], float]
     may_shrink: bool = True
-    may_concept_tune: bool = True
 
     def probe(self, missing: int) -> PlannedStage:
         """At the largest size that fits. `missing` photos have no stored features at full size."""
@@ -88,7 +87,7 @@ class Planner:
         return PlannedStage("probe", probe_settings(smaller), seconds, speed)
 
     def tuning(self, stored: int) -> list[PlannedStage]:
-        """The costliest candidate that fits, then Concept-Tuning if time is left even so.
+        """The costliest candidate that fits, if any does.
 
         Args:
             stored: The photos whose first view the store holds for the cheapest candidate.
@@ -112,12 +111,6 @@ class Planner:
             shared |= {"epochs": epochs, "select": "last"}
             settings = {**shared, "cached_views": views, "probe_l2": 0.01}
             stages = [PlannedStage("protoreg-lp", settings, seconds, speed)]
-            more = self.cost.concept_tuning(speed, epochs)
-            is_last = candidate is self.candidates[-1]
-            if is_last and self.may_concept_tune and seconds + more <= left:
-                stages.append(
-                    PlannedStage("concept-tuning", {**shared, "cached_views": 0}, more, speed)
-                )
             if epochs < candidate.epochs[-1]:
                 break
         return stages

@@ -12,6 +12,8 @@ from fieldmark.data.folds import FOLDS, hold_out, stratified_group_folds
 from fieldmark.data.splits import priority_order
 from fieldmark.engine.runtime import is_out_of_memory
 from fieldmark.errors import FieldmarkError, truncate_list
+from fieldmark.evaluation.calibration import calibrate
+from fieldmark.evaluation.held_out import HeldOut
 from fieldmark.heads.selection import select_frozen_head
 from fieldmark.models.cards import find_card
 from fieldmark.models.loading import is_downloaded
@@ -20,7 +22,8 @@ from fieldmark.progress import logger
 from fieldmark.runs.plan import RaceRecord
 from fieldmark.training.auto.budget import BudgetScheduler
 from fieldmark.training.auto.clock import Clock
-from fieldmark.training.auto.ranking import Standing, rank
+from fieldmark.training.auto.ensemble import MIN_WEIGHT, brier_of_average, relative_weights
+from fieldmark.training.auto.ranking import NEGLIGIBLE, Standing, rank
 from fieldmark.training.context import RunContext
 from fieldmark.training.photos import should_balance
 
@@ -64,6 +67,7 @@ class Race:
         self.context, self.config, self.splits, self.clock = context, config, splits, clock
         self.on_main = context.runtime.on_main
         self.records: dict[str, RaceRecord] = {}
+        self._outputs: list[dict[str, HeldOut]] = []  # of each round, on the first process
         usable = splits if config.options.use_validation else replace(splits, val=())
         order = priority_order(usable, config.general.seed)
         self.photos, self.per_class = len(order), len(order) / len(splits.classes)
@@ -89,6 +93,17 @@ class Race:
                 break
         logger.info(f"Backbone: {field[0].name}.")
         return field[0]
+
+    def partners(self, winner: str) -> list[str]:
+        """The rivals that would count in an average with the winner, the most helpful first."""
+        balanced, gains = should_balance(self.config.data, self.splits), {}
+        last = {name: outputs for outputs in self._outputs for name in outputs if name != winner}
+        for name, outputs in last.items():
+            pair = [outputs[winner], outputs[name]]
+            briers = [each.brier(balanced).mean().item() for each in pair]
+            if (weights := relative_weights(briers))[1] >= MIN_WEIGHT:
+                gains[name] = briers[0] / (brier_of_average(pair, weights, balanced) + NEGLIGIBLE)
+        return sorted(gains, key=lambda name: -gains[name])
 
     def _first_round(
         self,
@@ -181,6 +196,7 @@ class Race:
         def judge() -> tuple[list[str], dict[str, RaceRecord]]:
             logger.info(f"Race on {len(samples):,} photos, cross-validated:")
             folds = [hold_out(splits, photos) for photos in held]
+            self._outputs.append({})
             standings = [self._standing(each, folds) for each in field]
             return rank(standings, len(samples) / self.photos, self.per_class), self.records
 
@@ -199,6 +215,10 @@ class Race:
             epochs=contestant.affordable_epochs(),
             gain=find_card(features.backbone.spec.architecture).tuning_gain,
         )
+        self._outputs[-1][standing.name] = held._replace(
+            logits=held.logits / calibrate(*held).temperature
+        )
+        self.records[standing.name].photo_seconds = standing.seconds
         scores = {"top1": held.top1(), "brier": standing.losses.mean().item()}
         self.records[standing.name].rounds.append(scores | {"count": len(held.labels)})
         logger.info(

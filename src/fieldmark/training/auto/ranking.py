@@ -14,7 +14,7 @@ _FADING = 0.25
 _ENOUGH_EPOCHS = 8
 _USUAL_PHOTOS, _PHOTOS_FACTOR = 20, 5
 _TIE, _CLEAR = 0.5, 2.0  # in standard errors of the paired difference
-_NEGLIGIBLE = 0.005  # in Brier score: about a quarter of a point of top-1
+NEGLIGIBLE = 0.005  # in Brier score: about a quarter of a point of top-1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,11 +36,11 @@ def rank(standings: Sequence[Standing], share: float, photos_per_class: float) -
         share: The photos of the round over all the run's photos.
         photos_per_class: Of the whole run.
     """
-    least = min(each.losses.mean().item() for each in standings) + _NEGLIGIBLE
+    least = min(each.losses.mean().item() for each in standings) + NEGLIGIBLE
     times = max(0, min(2, 1 + math.log(photos_per_class / _USUAL_PHOTOS, _PHOTOS_FACTOR)))
 
     def projected(standing: Standing) -> Tensor:
-        ratio = (standing.losses.mean().item() + _NEGLIGIBLE) / least
+        ratio = (standing.losses.mean().item() + NEGLIGIBLE) / least
         gain = standing.gain * min(1, standing.epochs / _ENOUGH_EPOCHS)
         return standing.losses * ratio ** (share**_FADING - 1) * (1 - gain) ** times
 
@@ -50,7 +50,7 @@ def rank(standings: Sequence[Standing], share: float, photos_per_class: float) -
     def is_within(standing: Standing, errors: float) -> bool:
         behind = losses[standing.name] - best
         error = behind.std(correction=0) / len(behind) ** 0.5
-        return bool(behind.mean() <= errors * error + _NEGLIGIBLE)
+        return bool(behind.mean() <= errors * error + NEGLIGIBLE)
 
     winner = min((each for each in standings if is_within(each, _TIE)), key=lambda s: s.seconds)
     rivals = (each for each in standings if each is not winner and is_within(each, _CLEAR))

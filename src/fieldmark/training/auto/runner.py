@@ -25,7 +25,8 @@ from fieldmark.training.auto.clock import Clock, OutOfTimeError
 from fieldmark.training.auto.cost_model import default_final_epochs
 from fieldmark.training.auto.final import continue_tuning
 from fieldmark.training.auto.first_stage import choose_backbone, prepare_probe
-from fieldmark.training.auto.selection import compare_stages, stage_folds
+from fieldmark.training.auto.members import Members
+from fieldmark.training.auto.selection import compare_stages, is_flawless, stage_folds
 from fieldmark.training.context import RunContext, load_run_backbone, warn_of_licence
 from fieldmark.training.frozen import FrozenFeatures
 from fieldmark.training.photos import should_balance
@@ -52,6 +53,7 @@ class Budgeted:
         self.features: FrozenFeatures | None = None  # the first stage's, once they are encoded
         self.plan = Plan.from_steps(self.options.steps, self.options.final_epochs)
         self.plan.max_photos, self.plan.use_names = self.options.max_photos, self.options.use_names
+        self.plan.members = list(self.options.members) if self.options.ensemble else []
         # Bad input is refused now, before the folder is claimed.
         for each in [self._stage_config(record) for record in self.plan.stages] or [config]:
             context.micro_batches(each)
@@ -62,6 +64,8 @@ class Budgeted:
                     f"The step {each.method_name} cannot learn a class that has no photos. "
                     "Keep only the probe in `steps`, or add photos."
                 )
+        if context.names.are_needed and self.plan.members:
+            raise FieldmarkError("An ensemble needs photos of every class. Drop `members`.")
         if context.names.are_needed and not self.options.use_names:
             raise FieldmarkError("A class without photos needs its name. Drop use_names=false.")
         user_set_blocks = "blocks" in config.explicit or config.model.adapter == "all"
@@ -75,6 +79,7 @@ class Budgeted:
 
     def run(self) -> FitResult:
         self._start()
+        members = Members(self.context, self.config, self.splits, self.clock, self.plan)
         best: FitResult | None = None
         history: list[dict[str, Any]] = []
         # The first stage may add the others, and a loop over a list sees what is appended to it.
@@ -91,7 +96,7 @@ class Budgeted:
                     self._save_model(result, replace_existing=bool(best) or self.plan.is_open)
                     best, self.plan.selected = result, record.name
                 if self.plan.is_open:
-                    self._plan_tuning(result)
+                    self._plan_tuning(result, members)
             self._save_plan()
         assert best is not None
         if epochs := self._final_epochs(best):
@@ -102,7 +107,7 @@ class Budgeted:
             else:
                 self.plan.final_epochs = 0
                 self._save_plan()
-        return replace(best, history=history)
+        return replace(self._with_members(best, members), history=history)
 
     def _start(self) -> None:
         """Claim the folder, and settle on the given plan, the stored one or a new one."""
@@ -180,7 +185,7 @@ class Budgeted:
         return result
 
     def _attempt(
-        self, fit: Callable[[], FitResult], record: StageRecord | None, has_model: bool
+        self, fit: Callable[[], FitResult | None], record: StageRecord | None, has_model: bool
     ) -> FitResult | None:
         """The stage's result, or None if it fails or outlasts the budget."""
         # A process cannot leave a stage alone, since the others would wait for it for ever.
@@ -221,7 +226,7 @@ class Budgeted:
         if held and (earlier := best and best.held_out):
             is_better, gain = self.on_main(lambda: compare_stages(held, earlier, balanced))
             words[0] += f" ({100 * gain:+.1f} points on the same photos)"
-        words.append("saved" if is_better else "no clear gain, not kept")
+        words.append("saved" if is_better else "no gain, not kept")
         logger.info(f"Stage {number}: {', '.join(words)}.")
         return is_better
 
@@ -230,9 +235,37 @@ class Budgeted:
         if self.on_main(lambda: replace_existing or not folder.has(MODEL)):
             self.on_main(lambda: save_model(folder, result, self.splits.classes))
 
-    def _plan_tuning(self, probe: FitResult) -> None:
+    def _with_members(self, best: FitResult, members: Members) -> FitResult:
+        """Fit the members that there is time for, and average those that help with `best`."""
+        plan, results, self.clock.reserved = self.plan, [best], 0
+        plan.members = [name for name in plan.members if name != best.config.model.backbone]
+        plan.weights, fitted = {}, []
+        if plan.members and best.calibration.tuned_further:
+            self._save_model(best, replace_existing=True)
+
+        def fit(name: str) -> FitResult | None:
+            if self.scheduler and not self.on_main(lambda: members.has_time(name, best)):
+                logger.info(f"No time is left to add {name}.")
+                return None
+            return fit_stage(self.context, members.stage(name, best))
+
+        for name in plan.members if best.held_out else ():
+            if result := self._attempt(partial(fit, name), None, has_model=True):
+                results.append(result)
+                fitted.append(name)
+        ensemble = members.average(results) if fitted else best
+        if not self.options.members:  # so that the config repeats this very run
+            plan.members = fitted
+        self._save_plan()
+        return ensemble
+
+    def _plan_tuning(self, probe: FitResult, members: Members) -> None:
         scheduler = self.scheduler
         assert scheduler is not None
+        if not is_flawless(probe):
+            self.on_main(lambda: members.reserve_time(probe))
+        elif not self.options.members:
+            self.plan.members = []
         planned = self.on_main(lambda: scheduler.plan_tuning(self.plan, probe))
         self.plan.stages[1:], self.plan.is_open = planned.stages[1:], False
 
@@ -245,6 +278,7 @@ class Budgeted:
             final_epochs=plan.final_epochs,
             max_photos=plan.max_photos,
             use_names=plan.use_names,
+            members=self.options.members if plan.is_open else tuple(plan.members),
         )
         self.on_main(lambda: folder.write(PLAN, plan.to_json()))
         self.on_main(lambda: folder.write_config(self.config.to_toml(options)))

@@ -9,11 +9,11 @@ from fieldmark.config.run_config import RunConfig
 from fieldmark.data.dataset import Sample, Splits
 from fieldmark.data.folds import cross_validation_splits, first_folds, shuffled_groups
 from fieldmark.evaluation.held_out import HeldOut
+from fieldmark.training.stage import FitResult
 
 # Folds are added until this many photos are held out. Frozen features are shared by all folds;
 # fine-tuning must be repeated for each.
 HELD_OUT_FROZEN, HELD_OUT_TUNED = 2000, 100
-_FEW_PHOTOS = 200  # held out; below it, a gain must exceed its standard error
 _MAX_HOLDOUT, _HOLDOUT_SHARE = 12, 0.25  # of the validation photos
 
 
@@ -29,7 +29,8 @@ def compare_stages(new: HeldOut, old: HeldOut, balanced: bool) -> tuple[bool, fl
     """Whether `new` is better, and its gain in top-1, on the held-out photos of both.
 
     Both list the same folds in the same order, so those are the shorter one's rows. The measure is
-    the error rate plus the Brier score.
+    the error rate plus the Brier score. Any gain counts: fine-tuning usually helps even with five
+    photos a class, by too little for their held-out scores to prove.
     """
 
     def losses(held: HeldOut) -> Tensor:
@@ -38,9 +39,13 @@ def compare_stages(new: HeldOut, old: HeldOut, balanced: bool) -> tuple[bool, fl
 
     count = min(len(new.labels), len(old.labels))
     new, old = (HeldOut(*(part[:count] for part in each)) for each in (new, old))
-    gains = losses(old) - losses(new)
-    margin = gains.std(correction=0) / count**0.5 if count < _FEW_PHOTOS else 0
-    return bool(gains.mean() > margin), new.top1() - old.top1()
+    return bool(losses(new).mean() < losses(old).mean()), new.top1() - old.top1()
+
+
+def is_flawless(result: FitResult) -> bool:
+    """Whether every class has held-out photos, and none of them is wrong."""
+    held = result.held_out
+    return bool(held and held.top1() == 1 and not result.calibration.unscored_classes)
 
 
 def calibration_holdout(splits: Splits, seed: int) -> tuple[Sample, ...]:
