@@ -11,8 +11,8 @@ To add a table, write a function here that returns `markdown(rows, record)` and 
 
 import json
 import re
-from collections.abc import Callable
-from itertools import product
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, product
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -28,6 +28,12 @@ Record = dict[str, Any]
 
 DATASETS = {"cub_200_2011": "Birds", "aircraft": "Aircraft", "cars": "Cars"}
 DATASETS |= {"coins": "Coins", "solar-cells": "Solar cells"}
+UNEVEN = "solar-cells"  # the one set whose top-1 and balanced accuracy differ much
+PHOTOS = {"5-shots": "Five", "all": "All"}
+PLAIN_SCRIPTS = {
+    f"plain-{name}": f"Script, `{name}`" for name in ("dinov2-small", "dinov2-base", "siglip2-base")
+}
+TUNED_PEERS = {"fastai": "fastai", "autogluon": "AutoGluon"}
 STUDY_DATASETS = ("birds", "aircraft", "cars")
 
 
@@ -93,10 +99,13 @@ def feature_store() -> str:
     return markdown(rows, record)
 
 
+def run_paths(dataset: str, case: str) -> list[Path]:
+    return sorted(RESULTS.glob(f"budget-{dataset}-{case}-seed-*.json"))
+
+
 def runs(dataset: str, case: str) -> list[Record]:
     """The record of each seed."""
-    paths = sorted(RESULTS.glob(f"budget-{dataset}-{case}-seed-*.json"))
-    return [load(path.stem) for path in paths]
+    return [load(path.stem) for path in run_paths(dataset, case)]
 
 
 def mean_top1(records: list[Record]) -> str:
@@ -105,54 +114,83 @@ def mean_top1(records: list[Record]) -> str:
     return f"{percent(mean(record['test']['top1'] for record in records))}%"
 
 
+def comparisons() -> Iterator[tuple[Record, dict[str, float], list[Record]]]:
+    """For each set and number of photos: its first cells, each tool's score, and the records.
+
+    A peer's score is its mean over the draws that fieldmark ran, if it has them all.
+    """
+    for photos, (dataset, title) in product(PHOTOS, DATASETS.items()):
+        found = {"fieldmark": runs(dataset, f"{photos}-10m")}
+        seeds = [path.stem.rpartition("-")[2] for path in run_paths(dataset, f"{photos}-10m")]
+        for peer in (*PLAIN_SCRIPTS, *TUNED_PEERS):
+            names = [f"peer-{peer}-{dataset}-{photos}-seed-{seed}" for seed in seeds or ["0"]]
+            if all((RESULTS / f"{name}.json").exists() for name in names):
+                found[peer] = list(map(load, names))
+        for score in ("top1", "balanced") if dataset == UNEVEN and photos == "all" else ("top1",):
+            cells = {"Set": title if score == "top1" else f"{title}, balanced accuracy"}
+            means = {k: mean(each["test"][score] for each in v) for k, v in found.items() if v}
+            yield cells | {"Photos a class": PHOTOS[photos]}, means, [*chain(*found.values())]
+
+
+def best_of(scores: dict[str, float], tools: Iterable[str]) -> str:
+    measured = [scores[tool] for tool in tools if tool in scores]
+    return f"{percent(max(measured))}%" if measured else "not run"
+
+
 @table
 def headline() -> str:
-    descriptions = {
-        "cub_200_2011": ("Birds, from CUB-200-2011", 50),
-        "aircraft": ("Aircraft, from FGVC-Aircraft", 20),
-        "cars": ("Audis and BMWs, from Stanford Cars", 27),
-        "coins": ("Euro coins", 8),
-        "solar-cells": ("Solar cells, by grade of defect", 4),
+    columns = {
+        "fieldmark": ["fieldmark"],
+        "Best plain script": [*PLAIN_SCRIPTS],
+        "Best of fastai and AutoGluon": [*TUNED_PEERS],
     }
     rows = [
-        {
-            "Photos": description,
-            "Classes": classes,
-            "Five photos a class, two minutes": mean_top1(runs(dataset, "5-shots-2m")),
-            "All training photos, ten minutes": mean_top1(runs(dataset, "all-10m")),
-        }
-        for dataset, (description, classes) in descriptions.items()
+        cells | {title: best_of(scores, tools) for title, tools in columns.items()}
+        for cells, scores, _ in comparisons()
     ]
     return markdown(rows)
 
 
+@table
+def peers() -> str:
+    rows, records, titles = [], [], {"fieldmark": "fieldmark"} | PLAIN_SCRIPTS | TUNED_PEERS
+    for cells, scores, found in comparisons():
+        row = cells | {title: best_of(scores, [tool]) for tool, title in titles.items()}
+        row["Errors against the best script"] = ""
+        if (plain := scores.keys() & PLAIN_SCRIPTS.keys()) and "fieldmark" in scores:
+            change = (1 - scores["fieldmark"]) / (1 - max(scores[tool] for tool in plain)) - 1
+            row["Errors against the best script"] = f"{change:+.0%}".replace("-", "\N{MINUS SIGN}")
+        rows.append(row)
+        records += found
+    return markdown(rows, *records)
+
+
 def shipped_model(record: Record) -> str:
     (stage,) = (each for each in record["stages"] if each["name"] == record["selected"])
-    settings = stage["settings"]
-    if stage["method"] == "probe":
-        return f"`{record['backbone']}`, frozen"
-    epochs = settings.get("stop_after", settings["epochs"])
-    return f"`{record['backbone']}`, {epochs} epochs at {settings['size']} px"
+    settings, first = stage["settings"], f"`{record['backbone']}`"
+    if stage["method"] != "probe":
+        epochs = settings.get("stop_after", settings["epochs"])
+        first += f" ({epochs} epochs at {settings['size']} px)"
+    return " + ".join([first, *(f"`{name}`" for name in [*record.get("weights", ())][1:])])
 
 
 @table
 def budgets() -> str:
     rows, records = [], []
-    for (dataset, title), photos, budget in product(
-        DATASETS.items(), ("5-shots", "all"), ("2m", "10m", "30m")
-    ):
+    for (dataset, title), photos, budget in product(DATASETS.items(), PHOTOS, ("2m", "10m", "30m")):
         if found := runs(dataset, f"{photos}-{budget}"):
             records += found
             rows.append(
                 {
                     "Set": title,
-                    "Photos a class": "All" if photos == "all" else "Five",
+                    "Photos a class": PHOTOS[photos],
                     "Budget": budget,
                     "Runs": len(found),
                     "Top-1": mean_top1(found),
                     "Balanced": f"{percent(mean(each['test']['balanced'] for each in found))}%",
                     "Longest training": f"{max(each['training_seconds'] for each in found):,.0f} s",
                     "Peak memory": f"{max(each['peak_mb'] for each in found) / 1000:.1f} GB",
+                    "Photos a second": f"{min(each['photos_per_second'] for each in found):.1f}",
                     "Shipped model": "; ".join(dict.fromkeys(map(shipped_model, found))),
                 }
             )
