@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fieldmark.errors import FieldmarkError
-from fieldmark.runs.files import atomic, check_format
+from fieldmark.runs.files import atomic, check_format, remove
 
 FORMAT = 1
 
@@ -45,4 +45,4 @@ class CheckpointFiles:
 
     def remove(self) -> None:
         for path in self.paths():
-            path.unlink()
+            remove(path)

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fieldmark.errors import FieldmarkError
+
+_RETRY_SECONDS = (0.1, 0.2, 0.4, 0.8, 1.6)
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -49,18 +52,52 @@ def locked(lock_file: Path, user: str) -> Iterator[None]:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a path to write; it replaces `path` once it is whole and on disk. Makes its folder."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial, is_kept = path.with_name(f".{path.name}.partial"), False
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
-        partial.replace(path)
+        try:
+            _retry_while_locked(lambda: partial.replace(path))
+        except PermissionError as error:
+            if not path.is_file():
+                raise
+            is_kept = True
+            raise FieldmarkError(
+                f"Cannot replace {path}: {_in_use(error)} The new content is in {partial}."
+            ) from error
     except OSError as error:
         raise unwritable(path, error) from error
     finally:
-        with suppress(OSError):
-            partial.unlink()
+        if not is_kept:
+            with suppress(OSError):
+                partial.unlink()
+
+
+def remove(path: Path) -> None:
+    """Delete a file, if it is there."""
+    try:
+        _retry_while_locked(lambda: path.unlink(missing_ok=True))
+    except PermissionError as error:
+        raise FieldmarkError(f"Cannot remove {path}: {_in_use(error)}") from error
+
+
+def _retry_while_locked(action: Callable[[], object]) -> None:
+    """Windows refuses to replace or delete an open file, and virus scanners open every new one."""
+    for seconds in _RETRY_SECONDS:
+        with suppress(PermissionError):
+            action()
+            return
+        time.sleep(seconds)
+    action()
+
+
+def _in_use(error: PermissionError) -> str:
+    return (
+        f"{error.strerror or error}. If another program has it open, close it there; otherwise "
+        "check its permissions. Then run again."
+    )
 
 
 def unwritable(path: Path, error: OSError) -> FieldmarkError:
