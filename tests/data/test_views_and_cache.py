@@ -9,7 +9,7 @@ from PIL import Image
 from torchvision import transforms
 
 from fieldmark.data.cache import DISK_TIMES_MEMORY, ArrayCache
-from fieldmark.data.threads import THREADS, prefetch
+from fieldmark.data.threads import prefetch, thread_count
 from fieldmark.data.views import Augmentation, Preprocessing
 
 INPUTS = Preprocessing(
@@ -66,4 +66,4 @@ def test_work_runs_in_order_and_only_a_little_ahead():
     source = iter(range(1000))
     results = prefetch(lambda number: -number, source, depth=2)
     assert [next(results) for _ in range(5)] == [0, -1, -2, -3, -4]
-    assert next(source) <= 5 + 2 * THREADS
+    assert next(source) <= 5 + 2 * thread_count()
