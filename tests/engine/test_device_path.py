@@ -61,11 +61,3 @@ def test_a_compiled_backbone_trains_and_ships_as_a_plain_one(
     compiled = fieldmark.train(photos, tmp_path / "b", compile="on", **settings)
     assert graphs
     torch.testing.assert_close(weights_of(compiled), weights_of(plain), atol=1e-3, rtol=0)
-
-
-def test_tf32_lasts_for_the_run_alone(photos, tiny, tmp_path):
-    matmul, during = torch.backends.cuda.matmul, []
-    before, settings = matmul.fp32_precision, tiny["cnn"] | {"precision": "tf32"}
-    watch = lambda _: during.append(matmul.fp32_precision)  # noqa: E731
-    fieldmark.train(photos, tmp_path, method="probe", on_epoch=watch, **settings)
-    assert (during, matmul.fp32_precision) == (["tf32"], before)

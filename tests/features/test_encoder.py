@@ -100,7 +100,7 @@ def test_whatever_changes_the_features_is_part_of_the_key(change, data, passes, 
     if change == "preprocessing":
         encoder = encoder_of(net, replace(INPUTS, eval_crop=0.9))
     elif change == "precision":
-        encoder = replace(encoder, bf16=True)
+        encoder = replace(encoder, precision="bf16")
     elif change == "code":
         monkeypatch.setattr("fieldmark.features.store._code_digest", lambda: b"another release")
     passes()
@@ -185,3 +185,11 @@ def test_a_warm_a_damaged_or_an_unwritable_store_gives_the_cold_result(
     capsys.readouterr()
     torch.testing.assert_close(train("unwritable"), cold, rtol=1e-2, atol=1e-2)
     assert capsys.readouterr().err.count("the feature store cannot be used") == 1
+
+
+def test_features_that_overflow_fp16_are_computed_in_fp32(data):
+    paths, net = [data / "train/red/5.png"], tiny_net("vit")
+    with torch.no_grad():
+        net.backbone.model.patch_embed.proj.weight *= 1e6
+    encoder = encoder_of(net)
+    assert torch.equal(replace(encoder, precision="fp16").encode(paths), encoder.encode(paths))

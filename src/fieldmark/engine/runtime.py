@@ -2,20 +2,25 @@
 
 import math
 import os
+import re
 import shutil
+import sys
+import sysconfig
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fieldmark import progress
 from fieldmark.errors import FieldmarkError
-from fieldmark.models.devices import choose_device, has_bf16, keep_freed_memory
+from fieldmark.models.devices import choose_device, is_out_of_memory, keep_freed_memory
+from fieldmark.models.precision import Precision, allow_tf32, autocast, fastest_precision
 from fieldmark.options import option
 from fieldmark.parts.ranks import all_gather
 
@@ -35,9 +40,10 @@ class RuntimeConfig:
     devices: int = option(
         1, "processes on this machine; torchrun and srun set it", at_least=1, at_most=64
     )
-    precision: Literal["auto", "fp32", "tf32", "bf16"] = option(
-        "auto", "auto: bf16 where it is native"
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = option(
+        "auto", "auto: bf16 where it is native, fp16 on older GPUs with tensor cores"
     )
+    deterministic: bool = option(False, "only kernels that repeat exactly; slower on a GPU")
     augment_on: Literal["auto", "host", "device"] = option(
         "auto", "where training views are cut; auto: on the device if it is CUDA"
     )
@@ -58,24 +64,37 @@ class Runtime:
         if self.device == torch.device("cuda"):  # threads and tensors need it to name its GPU
             self.device = torch.device("cuda", 0)
         self.rank, self.ranks = (fabric.global_rank, fabric.world_size) if fabric else (0, 1)
-        self.bf16 = has_bf16(self.device) if precision == "auto" else precision == "bf16"
+        self.precision: Precision = (
+            fastest_precision(self.device) if precision == "auto" else precision
+        )
         self.augments = self.device.type == "cuda" if where == "auto" else where == "device"
-        self._compile = config.compile
+        self.cleanup = ExitStack()  # closed when the run ends
+        is_auto = config.compile == "auto"
+        self._compile = "off" if is_auto and config.deterministic else config.compile
 
     def __str__(self) -> str:
         count = f"{self.ranks} x " if self.ranks > 1 else ""
-        return f"{count}{self.device.type} in {'bf16' if self.bf16 else 'fp32'}"
+        name = f" ({torch.cuda.get_device_name(self.device)})" if self.device.type == "cuda" else ""
+        return f"{count}{self.device.type}{name} in {self.precision}"
+
+    @property
+    def bf16(self) -> bool:
+        return self.precision == "bf16"
 
     def should_compile(self, photos: int) -> bool:
         """Whether to compile a model that is to learn from this many photos in all."""
         if self._compile != "auto":
             return self._compile == "on"
-        has_tools = bool(find_spec("triton") and shutil.which("gcc"))
-        return self.device.type == "cuda" and photos >= _WORTH_COMPILING and has_tools
+        return self.device.type == "cuda" and photos >= _WORTH_COMPILING and _can_build_kernels()
+
+    def compile(self, module: nn.Module) -> None:
+        """Compile in place. Unless the user asked for it, a failure leaves the module as it was."""
+        module.compile()
+        if self._compile == "auto":
+            self.cleanup.enter_context(torch._dynamo.config.patch(suppress_errors=True))
 
     def autocast(self) -> AbstractContextManager[Any]:
-        # No cache: a weight first cast in a pass without gradient would get none in the next.
-        return torch.autocast(self.device.type, torch.bfloat16, self.bf16, cache_enabled=False)
+        return autocast(self.device, self.precision)
 
     def put(self, tensor: Tensor) -> Tensor:
         # On MPS a copy that does not block may read its source after that is freed.
@@ -113,48 +132,72 @@ def launch(config: RuntimeConfig, job: Callable[[Runtime], T]) -> T:
     # Fabric can take longer to import than a run on stored features takes in all.
     from fieldmark.engine.distributed import launch_ranks
 
-    return launch_ranks(device, launcher, nodes, devices, partial(_run, job, config))
+    with allow_tf32(False):  # Fabric reads torch's old flag, which the caller may have upset
+        return launch_ranks(device, launcher, nodes, devices, partial(_run, job, config))
 
 
 def _run(job: Callable[[Runtime], T], config: RuntimeConfig, fabric: "Fabric | None") -> T:
     runtime = Runtime(config, fabric)
-    kernels = _fast_kernels(runtime.device, tf32=config.precision == "tf32")
+    kernels = _kernel_settings(runtime, config.deterministic)
     try:
-        with progress.quiet_logging(runtime.rank > 0), kernels:
+        with progress.quiet_logging(runtime.rank > 0), kernels, runtime.cleanup:
             return job(runtime)
     except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        raise FieldmarkError(
+        if advice := _advice(error):
+            raise FieldmarkError(advice) from error
+        raise
+
+
+def _advice(error: RuntimeError) -> str | None:
+    """A message for those of torch's errors that a setting can cure."""
+    if is_out_of_memory(error):
+        return (
             "The device ran out of memory. Add --accumulate 2 (or more) to resume with the same "
             "batch size, or start again with --overwrite and a lower --batch-size or --size."
-        ) from error
+        )
+    if found := re.match(r"(.+?) does not have a deterministic implementation", str(error)):
+        return (
+            f"This run needs {found[1]}, which PyTorch cannot repeat exactly on this device. "
+            "Resume with --set deterministic=false, or with --device cpu."
+        )
+    # The base of the compiler's errors. Its module is slow to import, and loaded if it was used.
+    dynamo = sys.modules.get("torch._dynamo.exc")
+    if dynamo and isinstance(error, dynamo.ShortenTraceback):
+        cause = " ".join(str(error).strip().partition("\n\n")[0].split())[:300].rstrip(".")
+        return f"torch.compile failed: {cause}. Resume with --set compile=off."
+    return None
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
-    # The CPU's and MPS's allocators raise a plain RuntimeError.
-    has_words = any(words in str(error) for words in ("out of memory", "can't allocate memory"))
-    return isinstance(error, torch.OutOfMemoryError) or has_words
+def _can_build_kernels() -> bool:
+    """Triton builds its launcher with a C compiler, against Python's headers."""
+    has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    return bool(find_spec("triton")) and has_compiler and has_headers
 
 
 @contextmanager
-def _fast_kernels(device: torch.device, tf32: bool) -> Iterator[None]:
-    """Fast kernels for the length of a run; the caller's random state is given back after it."""
+def _kernel_settings(runtime: Runtime, deterministic: bool) -> Iterator[None]:
+    """Set torch's flags for a run. The caller gets them back after it, and its random state too."""
+    device, cudnn = runtime.device, torch.backends.cudnn
     if device.type == "cpu":
         keep_freed_memory()
-    benchmark = torch.backends.cudnn.benchmark
-    products = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cudnn.benchmark = True
-    if tf32:
-        torch.backends.cuda.matmul.fp32_precision = "tf32"
-    try:
-        is_cuda = device.type == "cuda"
-        current = torch.cuda.device(device) if is_cuda else nullcontext()
-        with current, torch.random.fork_rng([device] if is_cuda else []):
-            yield
-    finally:
-        torch.backends.cudnn.benchmark = benchmark
-        torch.backends.cuda.matmul.fp32_precision = products
+    with ExitStack() as stack:
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # older torch demands it
+            stack.callback(
+                torch.use_deterministic_algorithms,
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
+            torch.use_deterministic_algorithms(True)
+        stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+        # The benchmark picks kernels by timing them, so two runs may pick differently.
+        cudnn.benchmark = not torch.are_deterministic_algorithms_enabled()
+        stack.enter_context(allow_tf32(runtime.precision == "tf32"))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        yield
 
 
 def _cluster(devices: int) -> tuple[str | None, int, int]:
@@ -165,5 +208,12 @@ def _cluster(devices: int) -> tuple[str | None, int, int]:
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))  # srun sets it; sbatch alone does not
     if tasks > 1:
         nodes = int(os.environ["SLURM_STEP_NUM_NODES"])
+        # Such as "4(x2)", or "3,1" where the nodes differ.
+        layout = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
+        if tasks % nodes or len(set(re.sub(r"\(x\d+\)", "", layout).split(","))) > 1:
+            raise FieldmarkError(
+                f"srun spread {tasks} tasks unevenly over {nodes} nodes. Give it "
+                "--ntasks-per-node in place of --ntasks."
+            )
         return "srun", nodes, tasks // nodes
     return None, 1, devices

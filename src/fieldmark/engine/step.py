@@ -14,6 +14,9 @@ from fieldmark.engine.runtime import Runtime
 from fieldmark.errors import FieldmarkError
 from fieldmark.parts.ranks import all_reduce_sum
 
+# GradScaler skips steps until its scale fits, which from its default 2**16 costs a short run dear.
+_INITIAL_SCALE = 2.0**10
+
 
 class TrainStep:
     """A method with its optimiser."""
@@ -22,10 +25,14 @@ class TrainStep:
         self.method = method
         self.runtime = runtime
         self.optimiser = build_optimiser(method, config)
+        # Small gradients vanish in fp16 unless the loss is scaled up. Disabled, it changes nothing.
+        self.scaler = torch.amp.GradScaler(
+            runtime.device.type, _INITIAL_SCALE, enabled=runtime.precision == "fp16"
+        )
         steps = method.epochs * method.task.steps_per_epoch
         # A method that needs pixels may hook layers at any time, which compiled code would miss.
         if steps and not method.needs_pixels and runtime.should_compile(steps * config.batch_size):
-            method.net.backbone.compile()
+            runtime.compile(method.net.backbone)
         fabric = runtime.fabric
         self.module: Any = fabric.setup_module(method, move_to_device=False) if fabric else method
 
@@ -39,18 +46,32 @@ class TrainStep:
                 with self.runtime.autocast():
                     terms = self.module(batch)
                 backward = fabric.backward if fabric else Tensor.backward
-                backward(self._sum(terms) / len(batches))
+                backward(self.scaler.scale(self._sum(terms) / len(batches)))
             for name, term in terms.items():
                 means[name] = means.get(name, 0) + term.detach() / len(batches)
         for group in self.optimiser.param_groups:
             group["lr"] = group["full_lr"] * lr_factor
-        self.optimiser.step()
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
         self.optimiser.zero_grad()
         with torch.no_grad():
             if self.runtime.ranks > 1:
                 self._average_statistics()
             self.method.after_step()
         return means
+
+    def state_dict(self) -> dict[str, Any]:
+        """This step's part of a checkpoint."""
+        return {"optimiser": self.optimiser.state_dict(), "scaler": self.scaler.state_dict()}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.optimiser.load_state_dict(saved["optimiser"])
+        if saved.get("scaler"):  # only a run in fp16 has one, and the precision may have changed
+            self.scaler.load_state_dict(saved["scaler"])
+
+    def has_stalled(self) -> bool:
+        """Whether gradients in fp16 overflow at any scale, so that every step is skipped."""
+        return self.scaler.get_scale() < 1 / _INITIAL_SCALE
 
     def _sum(self, terms: object) -> Tensor:
         values = list(terms.values()) if isinstance(terms, dict) else []

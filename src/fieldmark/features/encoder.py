@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -24,8 +24,9 @@ from fieldmark.data.views import Crop, Pixels, Preprocessing
 from fieldmark.errors import FieldmarkError
 from fieldmark.features.store import FeatureStore, make_key
 from fieldmark.models.backbone import Backbone
-from fieldmark.models.devices import inference_batch_size, to_device
+from fieldmark.models.devices import inference_batch_size, split_if_out_of_memory, to_device
 from fieldmark.models.net import Net
+from fieldmark.models.precision import Precision, allow_tf32, autocast
 
 _MAX_WAITING = 16  # batches of stored rows that may wait for a batch of new photos to fill
 
@@ -64,7 +65,7 @@ class Encoder:
     preprocessing: Preprocessing
     device: torch.device
     key: object  # what else decides the output, such as the layer
-    bf16: bool = False
+    precision: Precision = "fp32"
     stores: bool = True  # False: always compute
     width: int | None = None  # return only this many leading features
     decoded: ArrayCache | None = None  # for photos that are encoded in several views
@@ -135,8 +136,7 @@ class Encoder:
     @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:
         """The module's output for normalised images (B, 3, H, W), as the store would hold it."""
-        with self._autocast():
-            return _compact(self.module(images))[:, : self.width]
+        return _compact(self._run(self.module, images))[:, : self.width]
 
     def fingerprint(self) -> bytes:
         """A digest of all that decides a row, apart from the photo."""
@@ -148,7 +148,7 @@ class Encoder:
             for tensor in tensors.values():
                 digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
             self._weights = versions, digest.hexdigest()
-        precision = (self.device.type, self.bf16, torch.backends.cuda.matmul.fp32_precision)
+        precision = (self.device.type, self.precision)
         libraries = (torch.__version__, timm.__version__)
         return make_key(self.key, self._weights[1], self.preprocessing, precision, libraries)
 
@@ -203,21 +203,27 @@ class Encoder:
     def _compute(self, views: list[Any]) -> list[Tensor]:
         """The output of the frozen blocks, if it is asked for, and then the module's."""
         is_cuda = self.device.type == "cuda"
-        pixels = torch.empty(len(views), *views[0].shape, dtype=torch.uint8, pin_memory=is_cuda)
+        # Otherwise pinning would start up the first GPU, whichever is this encoder's.
+        with torch.cuda.device(self.device) if is_cuda else nullcontext():
+            pixels = torch.empty(len(views), *views[0].shape, dtype=torch.uint8, pin_memory=is_cuda)
         np.stack(views, out=pixels.numpy())
         images = self.preprocessing.normalise(pixels.to(self.device, non_blocking=is_cuda))
-        with self._autocast():
-            if self.prefix_and_top is None:
-                outputs = [self.module(images)]
-            else:
-                lower, top = self.prefix_and_top
-                activations = lower.module(images)
-                outputs = [activations, top(activations)]
+        if self.prefix_and_top is None:
+            outputs = [self._run(self.module, images)]
+        else:
+            lower, top = self.prefix_and_top
+            activations = self._run(lower.module, images)
+            outputs = [activations, self._run(top, activations)]
         # Copies, since a view of the class token would keep all the tokens alive.
         return [_compact(output).to("cpu", copy=True) for output in outputs]
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, self.bf16)
+    def _run(self, module: nn.Module, inputs: Tensor) -> Tensor:
+        with allow_tf32(self.precision == "tf32"):
+            with autocast(self.device, self.precision):
+                output = split_if_out_of_memory(module, inputs)
+            if self.precision == "fp16" and not output.isfinite().all():  # it ends at 65,504
+                output = split_if_out_of_memory(module, inputs.float())
+        return output
 
 
 class _WithoutHead(nn.Module):

@@ -22,6 +22,7 @@ from fieldmark.features.encoder import Encoder, Source
 from fieldmark.inference.model_file import ModelBundle, read_model
 from fieldmark.inference.predictions import Failure, Guess, Prediction
 from fieldmark.models.devices import choose_device, inference_batch_size, to_device
+from fieldmark.models.precision import allow_tf32
 from fieldmark.runs.files import user_path
 
 Photo = str | PathLike[str] | Image.Image | NDArray[Any]
@@ -117,7 +118,7 @@ class Model:
         for batch in batched(self.encoder.stream(sources), inference_batch_size(self.device)):
             logits: Iterator[Tensor] = iter(())
             if features := [row for _, row in batch if isinstance(row, Tensor)]:
-                with torch.no_grad():
+                with torch.no_grad(), allow_tf32(False):
                     logits = iter(self.bundle.net.head(torch.stack(features).to(self.device)).cpu())
             for path, row in batch:
                 yield path, (next(logits), row) if isinstance(row, Tensor) else row
