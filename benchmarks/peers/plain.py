@@ -26,8 +26,9 @@ from sklearn.preprocessing import normalize
 from benchmarks.peers import draws
 from fieldmark.data.views import Preprocessing, default_decode_side
 from fieldmark.features.encoder import Encoder
-from fieldmark.models.devices import choose_device, has_bf16, keep_freed_memory
+from fieldmark.models.devices import choose_device, keep_freed_memory
 from fieldmark.models.loading import load_backbone
+from fieldmark.models.precision import fastest_precision
 
 BACKBONES = ["dinov2-small", "dinov2-base", "siglip2-base"]
 SIZE, FOLDS = 224, 5
@@ -51,7 +52,8 @@ def frozen_features(name: str) -> Callable[[Sequence[Path]], NDArray[np.float64]
         resize="squash",
         eval_crop=1.0,
     )
-    encoder = Encoder.for_backbone(backbone, preprocessing, device, bf16=has_bf16(device))
+    precision = fastest_precision(device)
+    encoder = Encoder.for_backbone(backbone, preprocessing, device, precision=precision)
     return lambda paths: normalize(encoder.encode(paths).double().numpy())
 
 

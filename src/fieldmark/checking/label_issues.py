@@ -16,7 +16,7 @@ from fieldmark.data.views import Preprocessing, default_decode_side
 from fieldmark.features.encoder import Encoder
 from fieldmark.heads.logistic import fit_logistic
 from fieldmark.models.backbone import Backbone
-from fieldmark.models.devices import has_bf16
+from fieldmark.models.precision import fastest_precision
 from fieldmark.options import parse_options
 
 _WHOLE_PHOTO = {"resize": "squash", "eval_crop": 1.0}
@@ -33,7 +33,8 @@ def encode(backbone: Backbone, paths: Sequence[Path], device: torch.device) -> T
         | _WHOLE_PHOTO
         | {"decode_side": default_decode_side(backbone.inputs.size)},
     )
-    encoder = Encoder.for_backbone(backbone, preprocessing, device, bf16=has_bf16(device))
+    precision = fastest_precision(device)
+    encoder = Encoder.for_backbone(backbone, preprocessing, device, precision=precision)
     return encoder.encode(paths, "Checking labels").to(device)
 
 

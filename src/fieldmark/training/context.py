@@ -75,7 +75,7 @@ class RunContext:
         return Encoder(frozen, key=key, stores=stores, **self._encoding(config)), top
 
     def _encoding(self, config: RunConfig) -> dict[str, Any]:
-        hardware = {"device": self.runtime.device, "bf16": self.runtime.bf16}
+        hardware = {"device": self.runtime.device, "precision": self.runtime.precision}
         return {"preprocessing": config.preprocessing, "decoded": self.decoded, **hardware}
 
 
