@@ -12,7 +12,7 @@ from fieldmark.data.threads import batched
 from fieldmark.engine.datasets import FeatureDataset, PixelDataset, View
 from fieldmark.engine.runtime import Runtime
 from fieldmark.engine.sampler import Indices
-from fieldmark.models.devices import inference_batch_size
+from fieldmark.models.devices import inference_batch_size, split_if_out_of_memory
 
 
 class Loader:
@@ -35,7 +35,7 @@ class Loader:
             with progress.bar("Encoding", len(photos)) as advance:
                 for batch in self.batches(inference_batch_size(self.runtime.device), photos):
                     with self.runtime.autocast():
-                        outputs.append(function(batch.images).float())
+                        outputs.append(split_if_out_of_memory(function, batch.images).float())
                     advance(len(batch.labels))
             return torch.cat(outputs)
 
