@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy
 from fieldmark import progress
 from fieldmark.algorithms.base import Method
 from fieldmark.data.threads import batched
+from fieldmark.engine.checkpointing import Checkpointer, Checkpoints
 from fieldmark.engine.loader import Loader
 from fieldmark.engine.optimiser import OptimConfig
 from fieldmark.engine.runtime import Runtime
@@ -24,14 +25,6 @@ from fieldmark.models.devices import to_device
 from fieldmark.parts.balance import class_weights
 from fieldmark.parts.ranks import all_reduce_sum
 from fieldmark.progress import logger
-
-
-class Checkpoints(Protocol):
-    """Where each stage keeps its state."""
-
-    def load(self, stage: str) -> dict[str, Any] | None: ...
-
-    def save(self, stage: str, state: dict[str, Any]) -> None: ...
 
 
 @dataclass
@@ -79,12 +72,21 @@ class Loop:
             saved["outcome"].pop("val_logits", None)  # the first release kept them here
         train_step = TrainStep(method, self.config, self.runtime)
         state = LoopState(history=earlier) if saved is None else LoopState(**saved["outcome"])
+        checkpointer = Checkpointer(
+            self.checkpoints,
+            stage,
+            lambda: {
+                "method": method.state_dict(),
+                **train_step.state_dict(),
+                "outcome": vars(state),
+            },
+        )
         if saved is not None:
-            train_step.optimiser.load_state_dict(saved.pop("optimiser"))
+            train_step.load_state_dict(saved)
             if not self._is_over(method, state):
                 logger.info(f"Resuming {stage} after epoch {state.epochs}.")
         elif method.epochs == 0:
-            self._close_epoch(train_step, stage, state, {})
+            self._close_epoch(method, checkpointer, state, {})
         del saved
 
         steps = self.sampler.steps
@@ -92,7 +94,8 @@ class Loop:
             while not self._is_over(method, state) and self._has_time(state):
                 record = self._train_epoch(train_step, state.epochs, advance)
                 state.epochs += 1
-                self._close_epoch(train_step, stage, state, record)
+                self._close_epoch(method, checkpointer, state, record)
+        self.runtime.on_main(checkpointer.flush)
         if state.kept_weights is not None:
             method.net.load_state_dict(state.kept_weights)
         return state
@@ -143,6 +146,8 @@ class Loop:
         for name, loss in losses.items():
             if not np.isfinite(loss):
                 raise self._diverged(epoch + 1, f"the loss term '{name}'")
+        if train_step.has_stalled():
+            raise self._diverged(epoch + 1, "a gradient")
         right, seen = all_reduce_sum(method.hits).tolist()
         method.hits.zero_()
         return {
@@ -153,10 +158,9 @@ class Loop:
         }
 
     def _close_epoch(
-        self, train_step: TrainStep, stage: str, state: LoopState, record: dict[str, Any]
+        self, method: Method, checkpointer: Checkpointer, state: LoopState, record: dict[str, Any]
     ) -> None:
-        """Validate, keep the epoch if it is the best, and write the checkpoint."""
-        method = train_step.method
+        """Validate, keep the epoch if it is the best, and write a checkpoint if one is due."""
         weights = method.net.state_dict()
         if not torch.stack([tensor.isfinite().all() for tensor in weights.values()]).all():
             raise self._diverged(state.epochs, "a weight")
@@ -171,18 +175,13 @@ class Loop:
                 state.kept_top1 = scores[metric]
                 state.kept_weights = {k: v.to("cpu", copy=True) for k, v in weights.items()}
         more = self.extra_metrics(method) if self.extra_metrics else {}
-        row = {"stage": stage, "epoch": state.epochs, **record, **scores, **more}
+        row = {"stage": checkpointer.stage, "epoch": state.epochs, **record, **scores, **more}
         row["prelude"] = self.is_prelude
         state.history.append(row)
-        checkpoint = {
-            "method": method.state_dict(),
-            "optimiser": train_step.optimiser.state_dict(),
-            "outcome": vars(state),
-        }
-        self.runtime.on_main(lambda: self.checkpoints.save(stage, checkpoint))
+        self.runtime.on_main(checkpointer.after_epoch)
         if record or scores:
             logger.info(_describe(row, method.epochs))
-        self.runtime.on_main(lambda: _notify(row))
+        self.runtime.on_main(lambda: _notify(row, checkpointer))
 
     def _validate(self, method: Method) -> tuple[Tensor, dict[str, float]]:
         names: list[str] = []
@@ -204,11 +203,13 @@ class Loop:
         return heads["net"].contiguous(), scores
 
     def _diverged(self, epoch: int, what: str) -> DivergenceError:
+        hint = " fp16 can overflow by itself: --set precision=fp32 resumes without it."
         return DivergenceError(
             f"Training diverged in epoch {epoch}: {what} became NaN or infinite. Start again with "
             f"--overwrite and lower rates (--set lr={self.config.lr / 10:g} --set "
             f"head_lr={self.config.head_lr / 10:g}) "
             "or the method's weights. Nothing of that epoch was saved."
+            + (hint if self.runtime.precision == "fp16" else "")
         )
 
 
@@ -216,9 +217,13 @@ def seed_torch(*numbers: int) -> None:
     torch.manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
 
 
-def _notify(row: dict[str, Any]) -> None:
-    for callback in progress.callbacks.get():
-        callback.on_epoch_end(deepcopy(row))
+def _notify(row: dict[str, Any], checkpointer: Checkpointer) -> None:
+    try:
+        for callback in progress.callbacks.get():
+            callback.on_epoch_end(deepcopy(row))
+    except BaseException:  # a callback that stops the run can count on resuming from this epoch
+        checkpointer.flush()
+        raise
 
 
 def _describe(record: dict[str, Any], epochs: int) -> str:
