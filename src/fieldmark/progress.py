@@ -33,7 +33,7 @@ class Callback:
         """Called after each batch of a long pass, with the photos or steps done so far."""
 
     def on_epoch_end(self, row: dict[str, Any]) -> None:
-        """Called with each row of `history.json`, once the epoch's checkpoint is written."""
+        """Called with each row of `history.json`. An exception leaves that epoch saved."""
 
     def on_model_saved(self, path: Path) -> None:
         """Called whenever the run's model file has been written, and so can be loaded."""
