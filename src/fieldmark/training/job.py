@@ -56,7 +56,8 @@ class TrainingJob:
             raise FieldmarkError(
                 f"The run would replace its own backbone in {self.out}. Give another --out."
             )
-        launch(self.config.runtime, self._run_process)
+        with progress.quiet_logging(self.quiet):
+            launch(self.config.runtime, self._run_process)
         return Run(self.out)
 
     def _run_process(self, runtime: Runtime) -> None:
@@ -76,7 +77,7 @@ class TrainingJob:
     def _train(self, runtime: Runtime, stack: ExitStack) -> None:
         config, started = self.config, time.perf_counter()
         clock = None if config.method else Clock(config.options.seconds)
-        survey, splits, descriptions = read_sources(config, self.out)
+        survey, splits, descriptions = runtime.on_main(lambda: read_sources(config, self.out))
         if str(asked := config.explicit.get("size")).lower() not in (
             "none",
             str(config.model.size),
