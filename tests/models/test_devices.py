@@ -16,6 +16,10 @@ P100, RTX_4090, FUTURE = ("Tesla P100", (6, 0)), ("GeForce RTX 4090", (8, 9)), (
 
 @pytest.fixture
 def machine(monkeypatch):
+    def forget():
+        devices._warn_once.cache_clear()
+        devices._ask_nvidia_smi.cache_clear()
+
     def set_up(*gpus, builds=("sm_75", "sm_86", "sm_90a", "sm_120"), smi="", cuda="13.0"):
         def of(device):
             return gpus[getattr(device, "index", device) or 0]
@@ -31,9 +35,10 @@ def machine(monkeypatch):
         answer = SimpleNamespace(stdout=f"{smi}\r\n".encode())
         monkeypatch.setattr(devices.subprocess, "run", lambda *_, **__: answer)
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        devices._warn_once.cache_clear()
+        forget()
 
-    return set_up
+    yield set_up
+    forget()
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,7 @@ def _why_no_cuda(count: int, usable: list[int]) -> str:
     )
 
 
+@cache
 def _ask_nvidia_smi() -> str:
     """The first GPU as "name, driver version"; empty if there is none."""
     if not (program := shutil.which("nvidia-smi")):
