@@ -17,7 +17,7 @@ from fieldmark.models.members import Resize
 from fieldmark.models.weights import read_header
 from fieldmark.training.auto import members
 from fieldmark.training.auto.budget import BudgetScheduler
-from fieldmark.training.auto.ensemble import averaging_weights, brier_of_average
+from fieldmark.training.auto.ensemble import averaging_weights, loss_of_average, promising
 from tests.photo_sets import snapshot, write_set
 
 QUICK = {"device": "cpu", "precision": "fp32", "report": False, "batch_size": 8}
@@ -42,7 +42,14 @@ def test_the_average_is_never_worse_than_its_first_model(signals, balanced):
     weights = averaging_weights(held, balanced)
     assert weights[0] > 0
     assert sum(weights) == pytest.approx(1)
-    assert brier_of_average(held, weights, balanced) <= held[0].brier(balanced).mean() + 1e-6
+    assert loss_of_average(held, weights, balanced) <= held[0].loss(balanced) + 1e-6
+
+
+def test_a_better_rival_is_tried_first_then_one_that_errs_differently_and_a_poor_one_never():
+    winner = outputs(2.5, 0)
+    rivals = {"alike": outputs(2.4, 0), "poor": outputs(0.3, 2), "different": outputs(2.3, 1)}
+    pairs = {name: (winner, rival) for name, rival in (rivals | {"best": outputs(2.7, 0)}).items()}
+    assert promising(pairs, False) == ["best", "different", "alike"]
 
 
 @given(st.integers(4, 40), st.integers(4, 40))

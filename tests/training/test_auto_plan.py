@@ -66,6 +66,18 @@ def test_more_time_buys_size_tuning_resolution_depth_and_a_larger_backbone():
     ]
 
 
+def test_processes_train_folds_side_by_side_and_spare_ones_take_cheaper_candidates():
+    (_, one), (_, five) = (plan_for(250, (80, 20), folds=5, ranks=ranks) for ranks in (1, 5))
+    assert one.settings["size"] < five.settings["size"]
+    _, *stages = plan_for(1e6, ranks=3)
+    assert [(s.settings["blocks"], s.settings.get("backbone")) for s in stages] == [
+        (4, "dinov2-base"),
+        (4, None),
+        (2, None),
+    ]
+    assert len(plan_for(1e6, folds=2, ranks=3)) == 2
+
+
 def test_weights_that_cannot_be_had_end_the_candidates():
     last = plan_for(1e6, speed=lambda each: None if "base" in each.backbone else modelled(each))[-1]
     assert (last.settings.get("backbone"), last.settings["blocks"]) == (None, 4)

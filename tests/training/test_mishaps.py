@@ -110,11 +110,18 @@ def test_a_read_only_data_folder_is_left_as_it_was(tiny, tmp_path):
     assert snapshot(data) == before
 
 
-def test_auto_trains_on_two_spawned_processes(tiny, tmp_path):
+def test_auto_gives_each_of_two_processes_whole_folds(trained, tiny, tmp_path):
     data = write_set(tmp_path / "data", train=10, strays=3)
-    run = fieldmark.train(data, tmp_path / "run", devices=2, **tiny["vit"])
-    assert "protoreg-lp" in (run.folder / "plan.json").read_text()
+    settings = tiny["vit"] | {"members": [str(trained.model_path)]}
+    run = fieldmark.train(data, tmp_path / "run", devices=2, **settings)
     assert run.metrics["test"]["top1"] == 1
+    alone = fieldmark.train(config=run.folder / "config.toml", out=tmp_path / "alone", devices=1)
+    ours, theirs = (each.plan.stages[1] for each in (run, alone))
+    assert (ours.method, ours.scores["count"]) == ("protoreg-lp", 30)
+    # DDP would round otherwise, and start each rank's random numbers elsewhere.
+    losses = [[row.get("loss") for row in each.history] for each in (run, alone)]
+    assert losses[0][:3] == losses[1][:3]
+    assert ours.scores == pytest.approx(theirs.scores, abs=0.01)
 
 
 def _gloo_threads():

@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -22,7 +23,7 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.models.devices import choose_device, is_out_of_memory, keep_freed_memory
 from fieldmark.models.precision import Precision, allow_tf32, autocast, fastest_precision
 from fieldmark.options import option
-from fieldmark.parts.ranks import all_gather
+from fieldmark.parts.ranks import all_gather, without_collectives
 
 if TYPE_CHECKING:
     from lightning_fabric import Fabric
@@ -107,6 +108,16 @@ class Runtime:
         places = range(self.rank * size, (self.rank + 1) * size)
         rows = function([items[min(place, len(items) - 1)] for place in places])
         return all_gather(rows.to(self.device))[: len(items)]
+
+    @contextmanager
+    def alone(self) -> Iterator["Runtime"]:
+        """A runtime for work that this rank does by itself. All ranks meet again at the end."""
+        own = copy(self)
+        own.fabric, own.rank, own.ranks = None, 0, 1
+        with without_collectives():
+            yield own
+        if self.fabric:
+            self.fabric.barrier()
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on the first rank alone; every rank gets its result or its refusal."""

@@ -22,6 +22,11 @@ class HeldOut(NamedTuple):
         """Each photo's weight, 1 on average. If `balanced`, every class counts alike."""
         return class_weights(self.labels) * len(self.labels) if balanced else 1
 
+    def loss(self, balanced: bool) -> float:
+        """The error rate plus the Brier score, by which whole models are compared."""
+        is_wrong = self.logits.argmax(1) != self.labels
+        return (self.brier(balanced) + self.weights(balanced) * is_wrong).mean().item()
+
     def brier(self, balanced: bool) -> Tensor:
         """Each photo's Brier score (N,), at the temperature that minimises their sum.
 

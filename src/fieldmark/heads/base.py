@@ -31,6 +31,7 @@ class FoldFeatures:
     balanced: bool = False  # every class should count alike, however many photos it has
     learnt: nn.Linear | None = None  # the head that was fine-tuned together with these features
     names: Tensor | None = None  # (C, D), a zero-shot head on these features
+    device: torch.device | None = None  # for a solver's iterations; the features stay on the CPU
 
     @property
     def width(self) -> int:

@@ -66,9 +66,10 @@ class WhitenedLogistic(HeadSolver):
         features, labels = fold.train
         whitening = fold.covariance.whitening(self.shrinkage).float()
         centre = features.mean(0)  # or the penalty would scale with the mean, and not the spread
-        shift = log_prior(labels, fold.classes) if fold.balanced else None
+        whitened = (features - centre).to(fold.device) @ whitening.to(fold.device)
+        shift = log_prior(labels, fold.classes).to(fold.device) if fold.balanced else None
         weight, bias = fit_logistic(
-            (features - centre) @ whitening, labels, fold.classes, 0.05, iterations=40, shift=shift
+            whitened, labels.to(fold.device), fold.classes, 0.05, iterations=40, shift=shift
         )
-        weight = weight @ whitening.T
-        return weight, bias - weight @ centre
+        weight = weight.cpu() @ whitening.T
+        return weight, bias.cpu() - weight @ centre

@@ -1,12 +1,29 @@
 """Collectives that do nothing in a single process."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_is_alone = ContextVar("is_alone", default=False)
+
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    is_shared = dist.is_available() and dist.is_initialized() and not _is_alone.get()
+    return dist.get_world_size() if is_shared else 1
+
+
+@contextmanager
+def without_collectives() -> Iterator[None]:
+    """Within it, this rank works as if it were the only one."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
 
 
 def all_gather(rows: Tensor) -> Tensor:

@@ -89,6 +89,7 @@ class FrozenFeatures:
                 classes=len(number_of),
                 balanced=balanced,
                 names=names,
+                device=self.context.runtime.device,
             )
             for fold in folds
         ]

@@ -43,6 +43,9 @@ class Stage:
     # Whether the first fold may run another epoch, given its history. The others follow it.
     has_time: Callable[[list[dict[str, Any]]], bool] | None = None
 
+    def fold_name(self, index: int) -> str:
+        return f"{self.name}-fold-{index + 1}" if index else self.name
+
 
 @dataclass(frozen=True, kw_only=True)
 class FitResult:
@@ -142,9 +145,9 @@ def _train_folds(
         logger.info(f"The time is running out, so the fine-tuning ends after epoch {state.epochs}.")
         config = config.updated(stop_after=state.epochs)
     folds = [_tuned_features(first)]
-    for number, splits in enumerate(stage.folds[1:], start=2):
+    for index, splits in enumerate(stage.folds[1:], start=1):
         trainer = Trainer(context, config, splits, load_run_backbone(config))
-        trainer.fit(f"{stage.name}-fold-{number}")
+        trainer.fit(stage.fold_name(index))
         folds.append(_tuned_features(trainer))
     return config, first, state, folds
 
@@ -161,4 +164,5 @@ def _tuned_features(trainer: Trainer) -> FoldFeatures:
         classes=task.classes,
         balanced=task.balanced,
         learnt=net.head,
+        device=trainer.context.runtime.device,
     )

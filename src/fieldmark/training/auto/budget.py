@@ -45,14 +45,16 @@ class BudgetScheduler:
         backbone, info = load_run_backbone(config), config.backbone
         self._width = (backbone.with_patches() or backbone).dim
         folds = len(stage_folds(config, splits, is_frozen=False))
+        on_gpu = context.runtime.device.type != "cpu"
         self.cost = CostModel(
             train=len(splits.train),
             val=len(splits.val),
             folds=folds,
+            ranks=context.runtime.ranks,
             # With enough validation photos, the net that they calibrate is the one to ship.
             has_final=bool(config.options.final_epochs or folds > 1),
             cache_bytes=context.features.capacity,
-            solve=solve_seconds(len(splits.train), backbone.dim, len(splits.classes)),
+            solve=solve_seconds(len(splits.train), backbone.dim, len(splits.classes), on_gpu),
             lda=self.lda_seconds(len(self.samples)),
         )
         self._backbone = lru_cache(maxsize=1)(self._load)

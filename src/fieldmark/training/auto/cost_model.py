@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,11 +13,12 @@ from torch import Tensor, nn
 from fieldmark.engine.runtime import Runtime
 from fieldmark.heads.selection import MAX_COMPARED_LOGITS
 from fieldmark.models.backbone import Backbone
-from fieldmark.models.devices import inference_batch_size, to_device
+from fieldmark.models.devices import inference_batch_size, split_if_out_of_memory, to_device
 from fieldmark.models.net import Net
 
 _STAGE_SECONDS, _EPOCH_SECONDS = 3.0, 0.3  # for loading weights and writing files
 
+_CPU_FLOPS, _GPU_FLOPS = 3e10, 1e12  # of a laptop
 _SOFTMAX_FLOPS = 2000  # what one logit costs in trying all temperatures, as if in a product
 
 
@@ -54,8 +56,8 @@ def measure_speed(backbone: Backbone, blocks: int, batch_size: int, runtime: Run
         return features
 
     with torch.no_grad():
-        to_cache, cached = timed(frozen, images)
-        forward, _ = timed(top, cached.float())
+        to_cache, cached = timed(partial(split_if_out_of_memory, frozen), images)
+        forward, _ = timed(partial(split_if_out_of_memory, top), cached.float())
     top.train()
     batch = cached.float()[torch.arange(batch_size, device=runtime.device) % count]
     return Speed(to_cache, forward, timed(step, batch)[0] if blocks else 0.0, 2 * cached[0].numel())
@@ -69,28 +71,29 @@ def photos_per_second(net: Net, device: torch.device) -> float:
     with torch.no_grad():
         for rows in (images[: 2 if device.type == "cpu" else None], images):
             started = time.perf_counter()
-            net(rows).sum().item()  # waits for the device
+            split_if_out_of_memory(net, rows).sum().item()  # waits for the device
     return count / (time.perf_counter() - started)
 
 
 def lda_seconds(photos: int, features: int, classes: int) -> float:
-    """For choosing, fitting and calibrating LDA on two widths, on the CPU of `solve_seconds`."""
+    """For choosing, fitting and calibrating LDA on two widths, on the CPU."""
     folds, held_out = min(5, 1 + 8000 / photos), max(min(photos, 2000), photos / 5)
     covariances = (folds + 1) * 4 * photos * features**2 + 10 * min(photos, features) * features**2
     fits = (10 * folds + 2) * 8 * classes * features * (features + 256)
     scoring = (10 * min(held_out * classes, MAX_COMPARED_LOGITS) + 3 * held_out * classes) * (
         4 * features + _SOFTMAX_FLOPS
     )
-    return (covariances + fits + scoring) / 3e10
+    return (covariances + fits + scoring) / _CPU_FLOPS
 
 
-def solve_seconds(photos: int, features: int, classes: int) -> float:
-    """For one whitened logistic head, on a laptop's CPU of about 30 GFLOPS.
+def solve_seconds(photos: int, features: int, classes: int, on_gpu: bool = False) -> float:
+    """For one whitened logistic head.
 
-    L-BFGS evaluates its objective about 45 times, at 6 N D C operations forward and back; the
-    eigendecomposition takes about 10 D^3.
+    L-BFGS evaluates its objective about 45 times on the device, at 6 N D C operations forward and
+    back. The eigendecomposition, on the CPU, takes about 10 D^3.
     """
-    return (45 * 6 * photos * features * classes + 10 * features**3) / 3e10
+    iterations = 45 * 6 * photos * features * classes / (_GPU_FLOPS if on_gpu else _CPU_FLOPS)
+    return iterations + 10 * features**3 / _CPU_FLOPS
 
 
 def default_final_epochs(epochs: int) -> int:
@@ -105,6 +108,7 @@ class CostModel:
     train: int  # photos
     val: int
     folds: int = 1  # that a fine-tuning is repeated on
+    ranks: int = 1  # processes, which train a fold each at the same time
     has_final: bool = True  # whether a last fine-tuning adds the validation photos
     cache_bytes: float = math.inf
     solve: float = 0  # for one logistic head
@@ -137,8 +141,9 @@ class CostModel:
             again = 2 * frozen * (1 - self.cache_bytes / needed)
             forward, step = forward + again, step + again
         epoch = step * self.train + forward * self.val + _EPOCH_SECONDS
-        fold = epochs * epoch + 2 * forward * self.photos + 5 * self.solve + _STAGE_SECONDS
-        seconds = frozen * (self.photos * views - stored) + self.folds * fold
+        scoring = 2 * forward * self.photos + 5 * self.solve + _STAGE_SECONDS
+        seconds = frozen * (self.photos * views - stored) + self.folds * scoring
+        seconds += math.ceil(self.folds / self.ranks) * epochs * epoch
         if self.has_final:
             a_photo = default_final_epochs(epochs) * step + forward
             seconds += a_photo * self.photos + self.solve + _STAGE_SECONDS

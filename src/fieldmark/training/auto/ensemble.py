@@ -1,7 +1,7 @@
 """A weighted average of several backbones' logits, as one linear head on their joined features."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -18,33 +18,48 @@ from fieldmark.training.auto.ranking import NEGLIGIBLE
 from fieldmark.training.stage import FitResult
 
 # Every backbone slows every prediction, so it needs this much of the largest weight, and must
-# remove this much of the Brier score.
-MIN_WEIGHT, _MIN_GAIN = 0.15, 0.02
+# remove this much of the held-out loss.
+_MIN_WEIGHT, _MIN_GAIN = 0.15, 0.02
 
 
-def relative_weights(briers: Sequence[float]) -> list[float]:
+def _relative_weights(briers: Sequence[float]) -> list[float]:
     """1 for the lowest Brier score. On few photos this rule beats weights that are fitted."""
     return [((min(briers) + NEGLIGIBLE) / (brier + NEGLIGIBLE)) ** 2 for brier in briers]
 
 
-def brier_of_average(outputs: Sequence[HeldOut], weights: Sequence[float], balanced: bool) -> float:
+def loss_of_average(outputs: Sequence[HeldOut], weights: Sequence[float], balanced: bool) -> float:
     logits = _weighted_sum([each.logits for each in outputs], weights) / sum(weights)
-    return outputs[0]._replace(logits=logits).brier(balanced).mean().item()
+    return outputs[0]._replace(logits=logits).loss(balanced)
 
 
 def averaging_weights(outputs: Sequence[HeldOut], balanced: bool) -> list[float]:
     """Weights that sum to 1, for calibrated outputs on the same photos.
 
-    The first model always stays. The others join it, the best first, if they lower the Brier score.
+    The first model always stays. The others join it, the best first, if they lower `HeldOut.loss`.
     """
-    brier = partial(brier_of_average, outputs, balanced=balanced)
-    offered = relative_weights([each.brier(balanced).mean().item() for each in outputs])
+    loss = partial(loss_of_average, outputs, balanced=balanced)
+    offered = _relative_weights([each.brier(balanced).mean().item() for each in outputs])
     kept = [offered[0]] + [0.0] * (len(outputs) - 1)
     for number in sorted(range(1, len(outputs)), key=lambda number: -offered[number]):
         tried = [*kept[:number], offered[number], *kept[number + 1 :]]
-        if offered[number] >= MIN_WEIGHT and brier(tried) < (1 - _MIN_GAIN) * brier(kept):
+        if offered[number] >= _MIN_WEIGHT and loss(tried) < (1 - _MIN_GAIN) * loss(kept):
             kept = tried
     return [weight / sum(kept) for weight in kept]
+
+
+def promising(pairs: Mapping[str, tuple[HeldOut, HeldOut]], balanced: bool) -> list[str]:
+    """The rivals worth trying, in order, given the winner's outputs and each one's in the race.
+
+    The winner may owe its place to a fine-tuning that then gains nothing. So a rival that is better
+    as it stands comes first, and then those whose average with the winner gains the most.
+    """
+    order = {}
+    for name, pair in pairs.items():
+        weights = _relative_weights([each.brier(balanced).mean().item() for each in pair])
+        if weights[1] >= _MIN_WEIGHT:
+            loss = loss_of_average(pair, weights, balanced)
+            order[name] = weights[0], loss / (pair[0].loss(balanced) + NEGLIGIBLE)
+    return sorted(order, key=order.__getitem__)
 
 
 def shared_outputs(results: Sequence[FitResult]) -> list[HeldOut]:

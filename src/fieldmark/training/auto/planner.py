@@ -87,12 +87,13 @@ class Planner:
         return PlannedStage("probe", probe_settings(smaller), seconds, speed)
 
     def tuning(self, stored: int) -> list[PlannedStage]:
-        """The costliest candidate that fits, if any does.
+        """The costliest candidate that fits, and the next cheaper ones for processes to spare.
 
         Args:
             stored: The photos whose first view the store holds for the cheapest candidate.
         """
-        cheapest, stages = self.candidates[0], []
+        cheapest = self.candidates[0]
+        fitting: list[PlannedStage] = []
         for candidate in self.candidates:
             if (speed := self.speed_of(candidate)) is None:
                 break
@@ -110,7 +111,16 @@ class Planner:
             # would pick another epoch by chance.
             shared |= {"epochs": epochs, "select": "last"}
             settings = {**shared, "cached_views": views, "probe_l2": 0.01}
-            stages = [PlannedStage("protoreg-lp", settings, seconds, speed)]
+            fitting.insert(0, PlannedStage("protoreg-lp", settings, seconds, speed))
             if epochs < candidate.epochs[-1]:
                 break
+        stages = fitting[: max(1, self.cost.ranks // self.cost.folds)]
+        while len(stages) > 1 and self._together(stages) > self.seconds_left():
+            stages.pop()
         return stages
+
+    def _together(self, stages: list[PlannedStage]) -> float:
+        """They train at the same time, and are then encoded and scored one after another."""
+        views = ((stage.speed, stage.settings["cached_views"]) for stage in stages)
+        scoring = sum(self.cost.tuning(*each, epochs=0, stored=0) for each in views)
+        return stages[0].seconds + scoring

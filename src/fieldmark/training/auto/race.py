@@ -10,20 +10,20 @@ from fieldmark.config.run_config import RunConfig
 from fieldmark.data.dataset import Sample, Splits
 from fieldmark.data.folds import FOLDS, hold_out, stratified_group_folds
 from fieldmark.data.splits import priority_order
-from fieldmark.engine.runtime import is_out_of_memory
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.evaluation.calibration import calibrate
 from fieldmark.evaluation.held_out import HeldOut
 from fieldmark.heads.selection import select_frozen_head
 from fieldmark.models.cards import find_card
+from fieldmark.models.devices import is_out_of_memory
 from fieldmark.models.loading import is_downloaded
 from fieldmark.models.text import reads_text
 from fieldmark.progress import logger
 from fieldmark.runs.plan import RaceRecord
 from fieldmark.training.auto.budget import BudgetScheduler
 from fieldmark.training.auto.clock import Clock
-from fieldmark.training.auto.ensemble import MIN_WEIGHT, brier_of_average, relative_weights
-from fieldmark.training.auto.ranking import NEGLIGIBLE, Standing, rank
+from fieldmark.training.auto.ensemble import promising
+from fieldmark.training.auto.ranking import Standing, rank
 from fieldmark.training.context import RunContext
 from fieldmark.training.photos import should_balance
 
@@ -95,15 +95,10 @@ class Race:
         return field[0]
 
     def partners(self, winner: str) -> list[str]:
-        """The rivals that would count in an average with the winner, the most helpful first."""
-        balanced, gains = should_balance(self.config.data, self.splits), {}
+        """The rivals that would count in an average with the winner, the most promising first."""
         last = {name: outputs for outputs in self._outputs for name in outputs if name != winner}
-        for name, outputs in last.items():
-            pair = [outputs[winner], outputs[name]]
-            briers = [each.brier(balanced).mean().item() for each in pair]
-            if (weights := relative_weights(briers))[1] >= MIN_WEIGHT:
-                gains[name] = briers[0] / (brier_of_average(pair, weights, balanced) + NEGLIGIBLE)
-        return sorted(gains, key=lambda name: -gains[name])
+        pairs = {name: (outputs[winner], outputs[name]) for name, outputs in last.items()}
+        return promising(pairs, should_balance(self.config.data, self.splits))
 
     def _first_round(
         self,

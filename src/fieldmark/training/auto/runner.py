@@ -14,9 +14,9 @@ from fieldmark.config.auto import AutoOptions
 from fieldmark.config.run_config import RunConfig
 from fieldmark.data.dataset import Splits
 from fieldmark.data.splits import keep_first, priority_order
-from fieldmark.engine.runtime import is_out_of_memory
 from fieldmark.errors import DivergenceError, FieldmarkError
 from fieldmark.heads.selection import BEST
+from fieldmark.models.devices import is_out_of_memory
 from fieldmark.progress import logger
 from fieldmark.runs.folder import MODEL, PLAN
 from fieldmark.runs.plan import Plan, StageRecord
@@ -26,6 +26,7 @@ from fieldmark.training.auto.cost_model import default_final_epochs
 from fieldmark.training.auto.final import continue_tuning
 from fieldmark.training.auto.first_stage import choose_backbone, prepare_probe
 from fieldmark.training.auto.members import Members
+from fieldmark.training.auto.parallel import train_in_parallel
 from fieldmark.training.auto.selection import compare_stages, is_flawless, stage_folds
 from fieldmark.training.context import RunContext, load_run_backbone, warn_of_licence
 from fieldmark.training.frozen import FrozenFeatures
@@ -51,6 +52,7 @@ class Budgeted:
         self.splits = self._all_splits = splits
         self.scheduler: BudgetScheduler | None = None  # None for a plan that is fixed
         self.features: FrozenFeatures | None = None  # the first stage's, once they are encoded
+        self._has_trained = False
         self.plan = Plan.from_steps(self.options.steps, self.options.final_epochs)
         self.plan.max_photos, self.plan.use_names = self.options.max_photos, self.options.use_names
         self.plan.members = list(self.options.members) if self.options.ensemble else []
@@ -165,19 +167,25 @@ class Budgeted:
             return config.updated(probe_solver=BEST, probe_l2=None)
         return config
 
-    def _fit(self, record: StageRecord) -> FitResult:
-        config, started = self._stage_config(record), time.perf_counter()
-        features, self.features = self.features, None
-        stage = Stage(
+    def _stage(self, record: StageRecord) -> Stage:
+        config = self._stage_config(record)
+        return Stage(
             name=record.name,
             config=config,
             folds=stage_folds(self.config, self.splits, is_frozen=uses_solved_head(config)),
             solve_head=True,
             refit=self.refits,
-            features=features,
             use_names=self.plan.use_names,
             has_time=self.scheduler.has_time_for_epoch if self.scheduler else None,
         )
+
+    def _fit(self, record: StageRecord) -> FitResult:
+        stage, started = self._stage(record), time.perf_counter()
+        if not (uses_solved_head(stage.config) or self._has_trained):
+            self._has_trained = True
+            planned = (self._stage(each) for each in self.plan.stages if not each.timed_out)
+            train_in_parallel(self.context, [s for s in planned if not uses_solved_head(s.config)])
+        stage, self.features = replace(stage, features=self.features), None
         result = fit_stage(self.context, stage)
         record.seconds, record.dropped = record.seconds or time.perf_counter() - started, None
         if stop_after := result.config.optim.stop_after:

@@ -28,18 +28,12 @@ def stage_folds(config: RunConfig, splits: Splits, is_frozen: bool) -> Sequence[
 def compare_stages(new: HeldOut, old: HeldOut, balanced: bool) -> tuple[bool, float]:
     """Whether `new` is better, and its gain in top-1, on the held-out photos of both.
 
-    Both list the same folds in the same order, so those are the shorter one's rows. The measure is
-    the error rate plus the Brier score. Any gain counts: fine-tuning usually helps even with five
-    photos a class, by too little for their held-out scores to prove.
+    Both list the same folds in the same order, so those are the shorter one's rows. Any gain
+    counts, as fine-tuning usually helps even where too few photos are held out to prove it.
     """
-
-    def losses(held: HeldOut) -> Tensor:
-        is_wrong = held.logits.argmax(1) != held.labels
-        return held.brier(balanced) + held.weights(balanced) * is_wrong
-
     count = min(len(new.labels), len(old.labels))
     new, old = (HeldOut(*(part[:count] for part in each)) for each in (new, old))
-    return bool(losses(new).mean() < losses(old).mean()), new.top1() - old.top1()
+    return new.loss(balanced) < old.loss(balanced), new.top1() - old.top1()
 
 
 def is_flawless(result: FitResult) -> bool:
