@@ -22,6 +22,12 @@ REFUSED = [("stochnorm", "vit")]
 CASES = [(m, kind) for m in METHODS for kind in ("cnn", "vit") if (m, kind) not in REFUSED]
 every_case = pytest.mark.parametrize(("method", "kind"), CASES)
 
+WITHOUT_LORA = ["scratch", "probe", "l2-sp", "regsl"]
+# Each method with LoRA on one kind: the ViT takes the cache's way, where the method allows it.
+ON_CNN = ("stochnorm", "delta", "bi-tuning", "lp-ft")
+LORA_CASES = [(m, "cnn" if m in ON_CNN else "vit") for m in METHODS if m not in WITHOUT_LORA]
+LORA = {"adapter": "lora", "lora_rank": 2}
+
 # So that these take steps, which can be interrupted and shared among ranks.
 STEPPING = {"probe": {"probe_solver": "epochs", "probe_patience": 0}}
 
@@ -118,6 +124,38 @@ def test_a_resumed_run_equals_an_unbroken_one(
     assert_identical(*(done.method.state_dict() for done in trainers))
 
 
+@pytest.mark.parametrize(("method", "kind"), LORA_CASES)
+def test_with_lora_it_resumes_and_saves_low_rank_changes_in_a_plain_file(
+    method, kind, photos, tiny, tmp_path, interrupt
+):
+    settings = settings_for(tiny, method, kind, **LORA)
+    whole = weights_of(fieldmark.train(photos, tmp_path / "whole", **settings))
+    interrupt(5)
+    with pytest.raises(KeyboardInterrupt):
+        fieldmark.train(photos, tmp_path / "broken", **settings)
+    assert_identical(weights_of(fieldmark.train(photos, tmp_path / "broken", **settings)), whole)
+
+    start = load_file(settings["backbone"])
+    tuned = {k.removeprefix("backbone.model."): v for k, v in whole.items() if "backbone." in k}
+    assert tuned.keys() == {key for key in start if not key.startswith(("head.", "fc."))}
+    changes = [
+        tuned[key] - start[key]
+        for key in tuned
+        if not key.endswith(("running_mean", "running_var", "num_batches_tracked"))
+        and not torch.equal(tuned[key], start[key])
+    ]
+    assert changes
+    for change in changes:  # no bias and no norm is among them
+        assert torch.linalg.matrix_rank(change.flatten(1), atol=1e-6) <= LORA["lora_rank"]
+
+
+@pytest.mark.parametrize("method", WITHOUT_LORA)
+def test_lora_is_refused_where_it_makes_no_sense(method, photos, tiny, tmp_path):
+    with pytest.raises(fieldmark.FieldmarkError, match=f"{method} cannot be used with adapter"):
+        fieldmark.train(photos, tmp_path / "run", method=method, **tiny["vit"] | LORA)
+    assert not (tmp_path / "run").exists()
+
+
 @every_case
 def test_bf16_stays_finite(method, kind, photos, tiny, tmp_path, trainers):
     fieldmark.train(photos, tmp_path, **settings_for(tiny, method, kind, precision="bf16"))
@@ -133,6 +171,7 @@ def test_bf16_stays_finite(method, kind, photos, tiny, tmp_path, trainers):
 def two_ranks(photos, tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     cases = {f"{m}-{k}": settings_for(tiny, m, k, data=str(photos)) for m, k in CASES}
+    cases["lora-vit"] = cases["bi-tuning-vit"] | LORA
     (folder / "cases.json").write_text(json.dumps(cases))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -143,7 +182,7 @@ def two_ranks(photos, tiny, tmp_path_factory):
     return folder
 
 
-@every_case
+@pytest.mark.parametrize(("method", "kind"), [*CASES, ("lora", "vit")])
 @pytest.mark.xdist_group("ranks")
 def test_two_ranks_end_with_identical_weights_and_buffers(method, kind, two_ranks):
     assert_identical(*(torch.load(two_ranks / f"{method}-{kind}-{rank}.pt") for rank in (0, 1)))

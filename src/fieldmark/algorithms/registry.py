@@ -39,6 +39,20 @@ _BUILT_IN_LOCATIONS = {
     name: f"fieldmark.algorithms.{name.replace('-', '_')}:{class_name}"
     for name, class_name in BUILT_IN.items()
 }
+_WITHOUT_LORA = {
+    "scratch": "starts from random weights, which LoRA would keep",
+    "probe": "trains no weight of the backbone",
+    "l2-sp": "penalises the distance of whole weights, and would see only LoRA's factors",
+    "regsl": "projects whole weights, which LoRA keeps frozen",
+}
+
+
+def lora_conflict(method: type[Method]) -> str | None:
+    """Why the method, or the built-in one that it extends, cannot work with LoRA, if it cannot."""
+    for name, reason in _WITHOUT_LORA.items():
+        if issubclass(method, find_method(name)[1]):
+            return reason
+    return None
 
 
 def find_method(method: str | type[Method]) -> tuple[str, type[Method]]:

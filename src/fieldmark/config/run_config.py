@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fieldmark.algorithms.base import Method
-from fieldmark.algorithms.registry import BUILT_IN, find_method
+from fieldmark.algorithms.registry import BUILT_IN, find_method, lora_conflict
 from fieldmark.config.auto import AUTO, AUTO_DEFAULTS, PLANNED, TEXT_BACKBONE, AutoOptions, is_auto
 from fieldmark.config.overrides import SETTINGS, split_overrides
 from fieldmark.config.recipes import named_recipe
@@ -30,7 +30,7 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.models.adapters import ADAPTERS
 from fieldmark.models.loading import BackboneInfo, resolve_backbone
 from fieldmark.models.names import canonical_name
-from fieldmark.options import field_names, parse_options
+from fieldmark.options import field_names, normalise_name, parse_options
 from fieldmark.runs.config_file import config_text
 from fieldmark.runs.files import user_path
 from fieldmark.runs.folder import PHOTOS_DIGEST, PINNED
@@ -39,6 +39,7 @@ from fieldmark.runs.folder import PHOTOS_DIGEST, PINNED
 _INCIDENTAL = {"data", "classes", "report", "tensorboard", *field_names(RuntimeConfig)} - {
     "precision"
 }
+_LORA = ("lora_rank", "lora_alpha")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +93,8 @@ class RunConfig:
             raise FieldmarkError("A step of auto cannot be auto. Name another method.")
         shared = {key: value for key, value in self.explicit.items() if key in SETTINGS}
         shared.pop("classes", None)  # the run reads them, and hands its stages the names
+        if self.model.adapter == "lora" and normalise_name(method) == "probe":
+            shared = {k: v for k, v in shared.items() if k not in ("adapter", *_LORA)}
         if self.options.backbones:
             shared.setdefault("backbone", self.model.backbone)
         stage = resolve({**AUTO_DEFAULTS, **shared, "method": method, **settings})
@@ -172,6 +175,13 @@ def resolve(overrides: Mapping[str, Any]) -> RunConfig:
             values.setdefault("backbone", (*options.backbones, TEXT_BACKBONE)[0])
 
     model = _section(ModelConfig, preset | values)
+    if model.adapter != "lora":
+        _refuse_unused(model, _LORA, "adapter=lora")
+    elif method and (reason := lora_conflict(method)):
+        raise FieldmarkError(
+            f"{name} cannot be used with adapter=lora, since it {reason}. Leave out the adapter, "
+            "or choose another method."
+        )
     backbone = resolve_backbone(
         model.backbone,
         architecture=model.architecture,
@@ -217,6 +227,11 @@ def _absolute_sources(given: DataConfig, is_auto: bool) -> dict[str, Any]:
     if isinstance(given.classes, str):
         sources["classes"] = str(user_path(given.classes).absolute())
     return sources
+
+
+def _refuse_unused(section: Any, names: tuple[str, ...], switch: str) -> None:
+    if changed := [name for name in names if name in _non_legacy(section)]:
+        raise FieldmarkError(f"{changed[0]} has no effect without {switch}. Add --set {switch}.")
 
 
 def _distinct_names(backbones: tuple[str, ...]) -> tuple[str, ...]:

@@ -1,11 +1,12 @@
 """The run settings, in sections. A user gives each by its name alone, which is unique."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from fieldmark.engine.optimiser import OptimConfig
 from fieldmark.engine.runtime import RuntimeConfig
-from fieldmark.models.adapters import ADAPTERS, Adapter, AllLayers, TopBlocks
+from fieldmark.models.adapters import ADAPTERS, Adapter, AllLayers, LoRA, TopBlocks
 from fieldmark.options import option
 
 
@@ -53,8 +54,14 @@ class ModelConfig:
     adapter: str | None = option(
         None, "how weights are tuned; none: as `blocks` says", choices=ADAPTERS, legacy=None
     )
+    lora_rank: int = option(8, "the rank of LoRA's updates", at_least=1, at_most=1024, legacy=8)
+    lora_alpha: float = option(
+        8.0, "LoRA's updates are scaled by this over the rank", above=0, below=math.inf, legacy=8
+    )
 
     def make_adapter(self) -> Adapter:
+        if self.adapter == "lora":
+            return LoRA(self.blocks, self.lora_rank, self.lora_alpha)
         by_blocks = AllLayers if self.blocks == "all" else TopBlocks
         return (ADAPTERS[self.adapter] if self.adapter else by_blocks)(self.blocks)
 

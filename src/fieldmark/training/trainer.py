@@ -43,6 +43,7 @@ class Trainer:
         self._is_warm_start = head is not None
         self._plain_shapes = _shapes(backbone)
         self.adapter = config.model.make_adapter()
+        seed_torch(config.general.seed)  # for any weights that the adapter adds
         self.adapter.apply(backbone)
         # With a cache, the method gets the top blocks alone, and the frozen ones' output as images.
         parts = context.split_backbone(config, backbone)
@@ -112,6 +113,9 @@ class Trainer:
         tuned = "every layer"
         if blocks != "all":
             tuned = f"the top {min(blocks, depth)} of {depth} blocks" if blocks else "the head only"
+        if config.model.adapter == "lora":
+            where = "every block" if blocks == "all" else tuned
+            tuned = f"{where} with LoRA of rank {config.model.lora_rank}"
         if epochs:
             tuned += f", {pluralise(epochs, 'epoch')}"
         logger.info(
