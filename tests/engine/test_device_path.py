@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import fieldmark
-from fieldmark.data.cropping import FILTERS, pad_and_collate, resized_crop
+from fieldmark.data.cropping import FILTERS, pack, resized_crop
 from fieldmark.data.views import Augmentation, Preprocessing
 from fieldmark.engine import datasets
 from tests.photo_sets import weights_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-sides = st.integers(8, 90)
+sides = st.integers(8, 160)  # the host resizes crops of over 120 px
 
 
 @given(st.lists(st.tuples(sides, sides), min_size=1, max_size=4), st.sampled_from(sorted(FILTERS)))
@@ -25,7 +25,7 @@ def test_a_batch_is_cut_as_pillow_cuts_each_photo(shapes, interpolation):
     augmentation = Augmentation(crop_area=0.2, crop_shape="photo", flip=True)
     photos = [rng.integers(60, 190, (*shape, 3), dtype=np.uint8) for shape in shapes]
     crops = [augmentation.crop(shape[::-1], viewing, rng) for shape in shapes]
-    ours = resized_crop(pad_and_collate(photos, crops, pinned=False), 24, interpolation)
+    ours = resized_crop(pack(photos, crops, viewing, pinned=False), 24, interpolation)
     pillows = np.stack(list(map(viewing.resized_crop, map(Image.fromarray, photos), crops)))
     assert np.abs(ours.numpy().astype(int) - pillows).max() <= 1  # it rounds between the axes
 

@@ -1,5 +1,6 @@
 """A bounded store of arrays for one run: in memory first, then in a temporary file."""
 
+import os
 import shutil
 import tempfile
 import threading
@@ -58,9 +59,12 @@ class ArrayCache:
         if not isinstance(entry, _Spilled):
             return entry
         array = np.empty(entry.shape, entry.dtype)
-        with self._lock:
-            self._file.seek(entry.offset)
-            self._file.readinto(array.data)
+        if hasattr(os, "preadv"):  # it needs no file position, so threads read side by side
+            os.preadv(self._file.fileno(), [array.data], entry.offset)
+        else:
+            with self._lock:
+                self._file.seek(entry.offset)
+                self._file.readinto(array.data)
         return array
 
     def close(self) -> None:

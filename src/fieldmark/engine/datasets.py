@@ -1,28 +1,27 @@
 """A split's photos as tensors: cropped from the pixels, or read from the frozen blocks' cache."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
 from fieldmark import progress
 from fieldmark.data.cache import ArrayCache, decode_cached
-from fieldmark.data.cropping import FILTERS, PaddedBatch, pad_and_collate, resized_crop
+from fieldmark.data.cropping import FILTERS, PackedBatch, pack, resized_crop
 from fieldmark.data.threads import prefetch
 from fieldmark.data.views import Augmentation, Crop, Preprocessing
 from fieldmark.engine.runtime import Runtime
 from fieldmark.errors import FieldmarkError
 from fieldmark.features.encoder import AugmentedView, Encoder
 from fieldmark.progress import logger
-
-_MAX_DEVICE_SIDE = 3  # times the input's side; a larger photo costs more to send than to resize
 
 
 class View(NamedTuple):
@@ -49,16 +48,36 @@ class PixelDataset:
 
     def load(self, batches: Iterable[Sequence[View]]) -> Iterator[Tensor]:
         """One tensor on the device for each batch, with a row for each view."""
-        return self.load_exactly([self.fixed(view) for view in views] for views in batches)
+        for batch in prefetch(self.collate, batches):
+            yield self.to_images(batch)
 
-    def load_exactly(self, batches: Iterable[Sequence[View]]) -> Iterator[Tensor]:
-        """As `load`, for views that have been through `fixed`."""
+    def collate(self, views: Sequence[View]) -> Tensor | PackedBatch:
+        """The host's part. Evaluation views are always Pillow's, as they are in prediction."""
+        inputs, fixed = self.preprocessing, [self.fixed(view) for view in views]
+        decoded = {
+            n: decode_cached(self.decoded, self.paths[n], self.digests[n], inputs.decode_side)
+            for n in {view.photo for view in views}
+        }
+        photos = [decoded[view.photo] for view in views]
+        crops = [self.crop(v, (p.shape[1], p.shape[0])) for v, p in zip(fixed, photos, strict=True)]
+        on_device = (
+            self.runtime.augments
+            and inputs.interpolation in FILTERS
+            and all(view.epoch is not None for view in fixed)
+        )
+        if on_device:
+            with _pinning(self.runtime.device) as pinned:
+                return pack(photos, crops, inputs, pinned)
+        cropped = list(map(inputs.resized_crop, map(Image.fromarray, photos), crops))
+        return _stack(cropped, self.runtime.device)
+
+    def to_images(self, batch: Tensor | PackedBatch) -> Tensor:
+        """The device's part: from what `collate` returns to (B, 3, H, W)."""
         inputs, put = self.preprocessing, self.runtime.put
-        for batch in prefetch(self._collate, batches):
-            if isinstance(batch, PaddedBatch):
-                on_device = PaddedBatch(*map(put, batch))
-                batch = resized_crop(on_device, inputs.size, inputs.interpolation)
-            yield inputs.normalise(put(batch))
+        if isinstance(batch, PackedBatch):
+            on_device = PackedBatch(put(batch.pixels), put(batch.spans), batch.shapes)
+            batch = resized_crop(on_device, inputs.size, inputs.interpolation)
+        return inputs.normalise(put(batch))
 
     def fixed(self, view: View) -> View:
         """The fixed view that stands for this one. The first of them is the evaluation view."""
@@ -79,26 +98,6 @@ class PixelDataset:
         if self.fixed_views and not view.number:  # among so few, chance would often mirror none
             return Crop(crop.box, augmentation.flip and view.epoch % 2 == 1)
         return crop
-
-    def _collate(self, views: Sequence[View]) -> Tensor | PaddedBatch:
-        """The host's part. Evaluation views are always Pillow's, as they are in prediction."""
-        side, files = self.preprocessing.decode_side, (view.photo for view in views)
-        photos = [decode_cached(self.decoded, self.paths[n], self.digests[n], side) for n in files]
-        crops = [self.crop(v, (p.shape[1], p.shape[0])) for v, p in zip(views, photos, strict=True)]
-        inputs, is_cuda = self.preprocessing, self.runtime.device.type == "cuda"
-        on_device = (
-            self.runtime.augments
-            and inputs.interpolation in FILTERS
-            and all(view.epoch is not None for view in views)
-            and max(max(photo.shape) for photo in photos) <= _MAX_DEVICE_SIDE * inputs.size
-        )
-        # A new thread would pin memory for the first GPU, whichever is this process's.
-        with torch.cuda.device(self.runtime.device) if is_cuda else nullcontext():
-            if on_device:
-                return pad_and_collate(photos, crops, pinned=is_cuda)
-            cropped = map(inputs.resized_crop, map(Image.fromarray, photos), crops)
-            pixels = torch.from_numpy(np.stack(list(cropped)))
-            return pixels.pin_memory() if is_cuda else pixels
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,14 +127,27 @@ class FeatureDataset:
 
     def load(self, batches: Iterable[Sequence[View]]) -> Iterator[Tensor]:
         """As `PixelDataset.load`. A view that is not cached is encoded each time."""
-        for batch in batches:
-            views = [self.pixels.fixed(view) for view in batch]
-            rows = [self.cache.get(self._key(view)) for view in views]
-            if absent := [view for view, row in zip(views, rows, strict=True) if row is None]:
-                (images,) = self.pixels.load_exactly([absent])
-                encoded = iter(self.encoder.forward(images).cpu().numpy())
-                rows = [next(encoded) if row is None else row for row in rows]
-            yield self.pixels.runtime.put(torch.from_numpy(np.array(rows))).float()
+        put = self.pixels.runtime.put
+        for cached, absent, order in prefetch(self._collate, batches):
+            parts = [] if cached is None else [put(cached).float()]
+            if absent is not None:
+                parts.append(self.encoder.forward(self.pixels.to_images(absent)).float())
+            yield (parts[0] if order is None else torch.cat(parts)[put(order)]).contiguous()
+
+    def _collate(
+        self, views: Sequence[View]
+    ) -> tuple[Tensor | None, Tensor | PackedBatch | None, Tensor | None]:
+        """The cached rows; the other views' pixels; and, with both, each view's row among them."""
+        device = self.pixels.runtime.device
+        rows = [self.cache.get(self._key(self.pixels.fixed(view))) for view in views]
+        cached = [row for row in rows if row is not None]
+        absent = [view for view, row in zip(views, rows, strict=True) if row is None]
+        order = np.argsort([row is None for row in rows], kind="stable").argsort()
+        return (
+            _stack(cached, device) if cached else None,
+            self.pixels.collate(absent) if absent else None,
+            _stack(list(order), device) if cached and absent else None,
+        )
 
     def _source(self, view: View) -> Path | AugmentedView:
         pixels, path = self.pixels, self.pixels.paths[view.photo]
@@ -158,3 +170,17 @@ class FeatureDataset:
     @cached_property
     def _fingerprint(self) -> bytes:
         return self.encoder.fingerprint()
+
+
+@contextmanager
+def _pinning(device: torch.device) -> Iterator[bool]:
+    """Yield whether to pin memory. A new thread would pin it for the first GPU, not this one."""
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        yield device.type == "cuda"
+
+
+def _stack(arrays: Sequence[NDArray[Any]], device: torch.device) -> Tensor:
+    """On the host, in memory from which `device` can copy without waiting."""
+    stacked = torch.from_numpy(np.stack(arrays))
+    with _pinning(device) as pinned:
+        return stacked.pin_memory() if pinned else stacked
