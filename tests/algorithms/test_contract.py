@@ -171,7 +171,7 @@ def test_bf16_stays_finite(method, kind, photos, tiny, tmp_path, trainers):
 def two_ranks(photos, tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     cases = {f"{m}-{k}": settings_for(tiny, m, k, data=str(photos)) for m, k in CASES}
-    cases["lora-vit"] = cases["bi-tuning-vit"] | LORA
+    cases["lora-vit"] = cases["bi-tuning-vit"] | LORA | {"mixup": 0.4, "randaugment": True}
     (folder / "cases.json").write_text(json.dumps(cases))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

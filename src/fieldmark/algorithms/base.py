@@ -22,6 +22,7 @@ class Batch:
         views: One normalised (B, 3, H, W) for each entry of `Method.views`.
         labels: The class numbers (B,).
         indices: Each photo's row (B,) in its split's `labels` and in what `encode` returns.
+        soft_labels: With Mixup, each class's share (B, C) in each image; otherwise None.
 
     Example:
         >>> loss = self.ce(self.net(batch.images), batch.labels)
@@ -30,6 +31,7 @@ class Batch:
     views: tuple[Tensor, ...]
     labels: Tensor
     indices: Tensor | None = None
+    soft_labels: Tensor | None = None
 
     @property
     def images(self) -> Tensor:
@@ -67,6 +69,7 @@ class Task:
         epochs: The length of the run.
         steps_per_epoch: The optimiser steps in each epoch.
         balanced: Whether every class counts alike, in `Method.ce` and in choosing.
+        label_smoothing: That of `Method.ce`.
 
     Example:
         >>> features = task.train.encode(net.features)  # (N, D), in the order of task.train.labels
@@ -81,6 +84,7 @@ class Task:
     epochs: int
     steps_per_epoch: int
     balanced: bool = False
+    label_smoothing: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +124,7 @@ class Method(nn.Module):
 
     hits: Tensor
     logit_shift: Tensor | None
+    _mixed_batch: Batch | None = None  # the one that `forward` is working on, under Mixup
 
     def __init__(self, net: Net, options: Any, task: Task) -> None:
         super().__init__()
@@ -139,16 +144,30 @@ class Method(nn.Module):
         """Run settings that this method needs in place of the recipe's."""
         return {}
 
+    def __call__(self, batch: Batch) -> dict[str, Tensor]:
+        self._mixed_batch = None if batch.soft_labels is None else batch
+        try:
+            return super().__call__(batch)
+        finally:
+            self._mixed_batch = None
+
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Return the batch's scalar loss terms by name. The loop sums and logs them."""
         raise NotImplementedError
 
     def ce(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Cross-entropy that also counts towards the logged training accuracy."""
+        """Cross-entropy that also counts towards the logged training accuracy.
+
+        It applies the run's label smoothing. Under Mixup, `batch.labels` means the soft labels.
+        """
         self.hits[0] += (logits.argmax(1) == labels).sum()
         self.hits[1] += len(labels)
         shift = 0 if self.logit_shift is None else self.logit_shift
-        return cross_entropy(logits.float() + shift, labels)
+        if (batch := self._mixed_batch) and labels is batch.labels:
+            assert batch.soft_labels is not None
+            labels = batch.soft_labels
+        smoothing = self.task.label_smoothing
+        return cross_entropy(logits.float() + shift, labels, label_smoothing=smoothing)
 
     def prelude(self) -> "Method | None":
         """Another method on the same `net`, fitted first with an optimiser of its own."""

@@ -60,9 +60,8 @@ def find_method(method: str | type[Method]) -> tuple[str, type[Method]]:
     if isinstance(method, type):
         name, kind = f"{method.__module__}:{method.__qualname__}", method
     elif ":" in (method := str(method)):
-        source, _, attribute = method.rpartition(":")
-        name = f"{Path(source).resolve()}:{attribute}" if source.endswith(".py") else method
-        kind = _load(name)
+        name = absolute_location(method)
+        kind = load_object(name, "method")
     else:
         name = options.normalise_name(method)
         # Entry points are slow to list.
@@ -72,7 +71,7 @@ def find_method(method: str | type[Method]) -> tuple[str, type[Method]]:
                 f"Unknown method '{method}'.{suggest(name, ['auto', *locations])} `fieldmark "
                 "methods` lists them; give your own as FILE.py:ClassName."
             )
-        kind = _load(locations[name])
+        kind = load_object(locations[name], "method")
     if not (isinstance(kind, type) and issubclass(kind, Method)):
         raise FieldmarkError(f"{name} is not a method: it must be a subclass of fieldmark.Method.")
     if not is_dataclass(kind.Options):
@@ -88,13 +87,20 @@ def method_locations() -> dict[str, str]:
     return locations
 
 
-def _load(location: str) -> Any:
+def absolute_location(location: str) -> str:
+    """FILE.py:NAME or module:NAME, independent of the working folder."""
+    source, _, attribute = location.rpartition(":")
+    return f"{Path(source).resolve()}:{attribute}" if source.endswith(".py") else location
+
+
+def load_object(location: str, what: str) -> Any:
+    """Import FILE.py:NAME or module:NAME. `what` is its noun in an error's message."""
     source, _, attribute = location.rpartition(":")
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else source
         return pkgutil.resolve_name(f"{module}:{attribute}")
     except (ImportError, AttributeError, OSError, SyntaxError, ValueError) as error:
-        raise FieldmarkError(f"Cannot load the method {location}: {error}.") from error
+        raise FieldmarkError(f"Cannot load the {what} {location}: {error}.") from error
 
 
 def _import_file(path: Path) -> str:

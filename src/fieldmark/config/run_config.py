@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from fieldmark.algorithms.base import Method
+from fieldmark.algorithms.probe import Probe
 from fieldmark.algorithms.registry import BUILT_IN, find_method, lora_conflict
 from fieldmark.config.auto import AUTO, AUTO_DEFAULTS, PLANNED, TEXT_BACKBONE, AutoOptions, is_auto
 from fieldmark.config.overrides import SETTINGS, split_overrides
+from fieldmark.config.own_transform import load_transform, transform_file, transform_location
 from fieldmark.config.recipes import named_recipe
 from fieldmark.config.settings import (
     SECTIONS,
@@ -23,6 +25,7 @@ from fieldmark.config.settings import (
 )
 from fieldmark.data.class_list import read_classes
 from fieldmark.data.digests import FileDigest, json_digest
+from fieldmark.data.transforms import Transform
 from fieldmark.data.views import Preprocessing, default_decode_side
 from fieldmark.engine.optimiser import OptimConfig
 from fieldmark.engine.runtime import RuntimeConfig
@@ -40,6 +43,7 @@ _INCIDENTAL = {"data", "classes", "report", "tensorboard", *field_names(RuntimeC
     "precision"
 }
 _LORA = ("lora_rank", "lora_alpha")
+_RANDAUGMENT = ("randaugment_ops", "randaugment_magnitude")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +61,7 @@ class RunConfig:
     options: Any  # of the method's `Options`, or `AutoOptions`
     backbone: BackboneInfo
     preprocessing: Preprocessing
+    own_transform: Transform | None = field(compare=False)  # what the setting `transform` names
     explicit: Mapping[str, Any] = field(compare=False)  # what the user gave, by bare name
 
     @property
@@ -72,7 +77,11 @@ class RunConfig:
     @property
     def caches_features(self) -> bool:
         """Whether the method may be given the frozen blocks' cached output in place of pixels."""
-        return self.method is None or (self.fixed_views > 0 and not self.method.needs_pixels)
+        if self.method is None:
+            return True
+        takes_steps = self.method is not Probe or self.options.probe_solver == "epochs"
+        changes_pixels = takes_steps and bool(self.transform.pixel_settings)
+        return self.fixed_views > 0 and not (self.method.needs_pixels or changes_pixels)
 
     @cached_property
     def class_list(self) -> dict[str, str]:
@@ -129,6 +138,9 @@ class RunConfig:
         if self.backbone.files:
             del identity["backbone"]
             identity["digest of the weights"] = " ".join(map(_digest_of, self.backbone.files))
+        if (location := self.transform.transform) and (file := transform_file(location)):
+            identity["transform"] = location.rpartition(":")[2]
+            identity["digest of the transform's code"] = _digest_of(file)
         source = getattr(inspect.getmodule(self.method), "__file__", None)
         if self.method is None:
             identity[PINNED] = sorted(self.pinned_keys())
@@ -161,6 +173,8 @@ def resolve(overrides: Mapping[str, Any]) -> RunConfig:
 
     preset, preset_options = split_overrides(recipe.values(name) if recipe else {}, name, kind)
     settings, given_options = split_overrides(given, name, kind)
+    if "transform" in settings:
+        settings["transform"] = transform_location(settings["transform"])
     if method is None and _section(DataConfig, settings).rate:
         preset_options["use_validation"] = False  # those photos would come on top of the rate
     options = parse_options(kind, preset_options | given_options)
@@ -195,6 +209,13 @@ def resolve(overrides: Mapping[str, Any]) -> RunConfig:
     if method or "blocks" in settings:  # auto chooses the blocks itself
         _section(ModelConfig, values).make_adapter()  # which refuses a contradiction
     inputs, transform = backbone.inputs, _section(TransformConfig, values)
+    if not transform.randaugment:
+        _refuse_unused(transform, _RANDAUGMENT, "randaugment=true")
+    if method is None and transform.pixel_settings:
+        raise FieldmarkError(
+            f"auto plans with cached features, which {transform.pixel_settings[0]} rules out. "
+            "Name a --method, such as protoreg-lp."
+        )
     values |= {
         "method": name,
         "backbone": backbone.name,
@@ -210,6 +231,7 @@ def resolve(overrides: Mapping[str, Any]) -> RunConfig:
         options=options,
         backbone=backbone,
         preprocessing=_section(Preprocessing, asdict(inputs) | asdict(transform) | values),
+        own_transform=load_transform(transform.transform) if transform.transform else None,
         explicit={**settings, **given_options, "method": chosen if chosen is method else name},
     )
 

@@ -93,6 +93,18 @@ class TransformConfig:
         at_least=0,
         at_most=100,
     )
+    randaugment: bool = option(False, "apply RandAugment to each training view", legacy=False)
+    randaugment_ops: int = option(2, "its operations on a view", at_least=1, at_most=14, legacy=2)
+    randaugment_magnitude: int = option(9, "their strength", at_least=0, at_most=30, legacy=9)
+    transform: str | None = option(
+        None, "your own, from PIL image to PIL image: FILE.py:NAME or module:NAME", legacy=None
+    )
+    mixup: float = option(0.0, "Mixup's alpha; 0: off", at_least=0, at_most=100, legacy=0)
+
+    @property
+    def pixel_settings(self) -> list[str]:
+        """The settings in force that change the pixels at every step, and so defeat the cache."""
+        return [name for name in ("randaugment", "transform", "mixup") if getattr(self, name)]
 
 
 @dataclass(frozen=True, kw_only=True)

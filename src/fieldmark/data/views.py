@@ -1,6 +1,7 @@
 """From a decoded photo to a model's input: the evaluation view and the random training views."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal, NamedTuple
@@ -63,17 +64,18 @@ class Augmentation:
     crop_shape: Literal["photo", "square"]  # the aspect that crops vary around
     flip: bool
 
-    def describe(self, fixed_views: int) -> str:
-        """What is in force and how to turn it off, for the user."""
+    def describe(self, fixed_views: int, further: Sequence[str] = ()) -> str:
+        """What is in force and how to turn it off, for the user. `further` comes after the crop."""
         changes = []
         if self.crop_area < 1:
             changes.append(f"crops of {self.crop_area:.0%} or more (off: --set crop_area=1)")
         if self.flip:
             changes.append("mirror flips (off: --set flip=false)")
         if fixed_views == 1 or not changes:
-            return "none."
+            return f"{', then '.join(further) or 'none'}."
         count = f", {fixed_views} fixed views a photo" if fixed_views else ""
-        return f"{' and '.join(changes)}{count}. Colours are never changed."
+        rest = f"Then {', then '.join(further)}." if further else "Colours are never changed."
+        return f"{' and '.join(changes)}{count}. {rest}"
 
     def crop(self, size: tuple[int, int], inputs: Preprocessing, rng: np.random.Generator) -> Crop:
         box = self.box(*size, rng) if self.crop_area < 1 else inputs.box(*size)

@@ -17,7 +17,8 @@ from fieldmark import progress
 from fieldmark.data.cache import ArrayCache, decode_cached
 from fieldmark.data.cropping import FILTERS, PackedBatch, pack, resized_crop
 from fieldmark.data.threads import prefetch
-from fieldmark.data.views import Augmentation, Crop, Preprocessing
+from fieldmark.data.transforms import SeededTransforms
+from fieldmark.data.views import Augmentation, Crop, Pixels, Preprocessing
 from fieldmark.engine.runtime import Runtime
 from fieldmark.errors import FieldmarkError
 from fieldmark.features.encoder import AugmentedView, Encoder
@@ -45,6 +46,7 @@ class PixelDataset:
     seed: int
     runtime: Runtime
     fixed_views: int = 0  # a photo's main view cycles through this many; 0: always a new one
+    transforms: SeededTransforms | None = None  # after the crop; they draw anew for a fixed view
 
     def load(self, batches: Iterable[Sequence[View]]) -> Iterator[Tensor]:
         """One tensor on the device for each batch, with a row for each view."""
@@ -62,14 +64,15 @@ class PixelDataset:
         crops = [self.crop(v, (p.shape[1], p.shape[0])) for v, p in zip(fixed, photos, strict=True)]
         on_device = (
             self.runtime.augments
+            and self.transforms is None
             and inputs.interpolation in FILTERS
             and all(view.epoch is not None for view in fixed)
         )
         if on_device:
             with _pinning(self.runtime.device) as pinned:
                 return pack(photos, crops, inputs, pinned)
-        cropped = list(map(inputs.resized_crop, map(Image.fromarray, photos), crops))
-        return _stack(cropped, self.runtime.device)
+        cropped = map(inputs.resized_crop, map(Image.fromarray, photos), crops)
+        return _stack(list(map(self._transform, cropped, views)), self.runtime.device)
 
     def to_images(self, batch: Tensor | PackedBatch) -> Tensor:
         """The device's part: from what `collate` returns to (B, 3, H, W)."""
@@ -98,6 +101,11 @@ class PixelDataset:
         if self.fixed_views and not view.number:  # among so few, chance would often mirror none
             return Crop(crop.box, augmentation.flip and view.epoch % 2 == 1)
         return crop
+
+    def _transform(self, pixels: Pixels, view: View) -> Pixels:
+        if self.transforms is None or view.epoch is None:
+            return pixels
+        return self.transforms(pixels, [self.seed, view.epoch, view.photo, view.number, 3])
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from fieldmark import progress
 from fieldmark.algorithms.base import Batch
 from fieldmark.data.threads import batched
 from fieldmark.engine.datasets import FeatureDataset, PixelDataset, View
+from fieldmark.engine.mixup import Mixup
 from fieldmark.engine.runtime import Runtime
 from fieldmark.engine.sampler import Indices
 from fieldmark.models.devices import inference_batch_size
@@ -19,11 +20,16 @@ class Loader:
     """A dataset with its labels. Methods see it as `Task.train` or `Task.val`."""
 
     def __init__(
-        self, dataset: PixelDataset | FeatureDataset, labels: Sequence[int], runtime: Runtime
+        self,
+        dataset: PixelDataset | FeatureDataset,
+        labels: Sequence[int],
+        runtime: Runtime,
+        mixup: Mixup | None = None,
     ) -> None:
         self.dataset = dataset
         self.labels = torch.tensor(labels, dtype=torch.long, device=runtime.device)
         self.runtime = runtime
+        self.mixup = mixup
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -63,6 +69,13 @@ class Loader:
             for indices in micro_batches
         )
         photos = torch.from_numpy(np.concatenate(micro_batches)[:, 0]).to(self.labels.device)
-        chunks = photos.split([len(indices) for indices in micro_batches])
-        for images, rows in zip(self.dataset.load(requests), chunks, strict=True):
-            yield Batch(images.split(len(rows)), self.labels[rows], rows)
+        sizes = [len(indices) for indices in micro_batches]
+        batches = (
+            Batch(images.split(len(rows)), self.labels[rows], rows)
+            for images, rows in zip(self.dataset.load(requests), photos.split(sizes), strict=True)
+        )
+        if self.mixup is None:
+            yield from batches
+        else:  # the first photo and its pass differ between epochs and between ranks
+            shares = self.mixup.shares(len(photos), micro_batches[0][0].tolist())
+            yield from map(self.mixup, batches, shares.to(photos.device).split(sizes))

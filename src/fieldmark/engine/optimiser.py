@@ -33,6 +33,9 @@ class OptimConfig:
     )
     warmup: float = option(0.1, "the share of the run in which the rates rise", at_least=0, below=1)
     select: Literal["best", "last"] = option("best", "the epoch to keep; best: by validation top-1")
+    label_smoothing: float = option(
+        0.0, "the share of a label that is spread over all classes", at_least=0, below=1, legacy=0
+    )
 
     def lr_factor(self, step: int, steps: int) -> float:
         """The factor on the learning rates at `step`, from 0, of `steps`."""

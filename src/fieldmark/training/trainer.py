@@ -4,16 +4,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from fieldmark.algorithms.base import Method, Task
 from fieldmark.config.run_config import RunConfig
 from fieldmark.data.dataset import Sample, Splits
 from fieldmark.data.names import pluralise
+from fieldmark.data.transforms import SeededTransforms, Transform, rand_augment
 from fieldmark.data.views import Augmentation
 from fieldmark.engine.datasets import FeatureDataset, PixelDataset
 from fieldmark.engine.loader import Loader
 from fieldmark.engine.loop import Loop, LoopState, seed_torch
+from fieldmark.engine.mixup import Mixup
 from fieldmark.engine.sampler import BatchSampler
 from fieldmark.errors import FieldmarkError
 from fieldmark.evaluation.geometry import prototype_geometry
@@ -49,6 +52,10 @@ class Trainer:
         parts = context.split_backbone(config, backbone)
         self._encoder, self._top = parts and parts[0], parts[1] if parts else backbone
 
+        if config.own_transform is not None:  # so that a bad one is refused before any work
+            grey = np.full((config.preprocessing.size, config.preprocessing.size, 3), 128, np.uint8)
+            SeededTransforms([config.own_transform])(grey, [0])
+
         self._numbers = {name: number for number, name in enumerate(splits.classes)}
         sampler = BatchSampler(
             photos=len(splits.train),
@@ -68,6 +75,7 @@ class Trainer:
             epochs=config.optim.epochs,
             steps_per_epoch=sampler.steps,
             balanced=should_balance(config.data, splits),
+            label_smoothing=config.optim.label_smoothing,
         )
         seed_torch(config.general.seed)
         net = Net(self._top, head or nn.Linear(backbone.dim, task.classes))
@@ -122,7 +130,9 @@ class Trainer:
             f"Training: {config.general.method} on {config.model.backbone} at "
             f"{config.preprocessing.size} px, tuning {tuned}, on {runtime}."
         )
-        logger.info(f"Augmentation: {self._augmentation().describe(config.fixed_views)}")
+        further = [*self._transforms(), *(["Mixup"] if config.transform.mixup else [])]
+        augmentation = self._augmentation().describe(config.fixed_views, further if epochs else ())
+        logger.info(f"Augmentation: {augmentation}")
         if config.caches_features and self._encoder is None:
             logger.warning(
                 "Note: this kind of backbone cannot be split, so its frozen blocks are not cached "
@@ -133,21 +143,34 @@ class Trainer:
         given = self.config.transform
         return Augmentation(crop_area=given.crop_area, crop_shape=given.crop_shape, flip=given.flip)
 
+    def _transforms(self) -> dict[str, Transform]:
+        """What follows the crop, by the name that the user is shown."""
+        config, given, transforms = self.config, self.config.transform, {}
+        if given.randaugment:
+            ops, magnitude = given.randaugment_ops, given.randaugment_magnitude
+            transforms["RandAugment"] = rand_augment(ops, magnitude, config.preprocessing)
+        if config.own_transform is not None:
+            transforms["your transform"] = config.own_transform
+        return transforms
+
     def _loader(self, samples: Sequence[Sample], fixed_views: int) -> Loader:
-        context = self.context
+        context, seed, alpha = self.context, self.config.general.seed, self.config.transform.mixup
+        transforms = list(self._transforms().values())
         pixels = PixelDataset(
             paths=context.paths(samples),
             digests=context.digests(samples),
             decoded=context.decoded,
             preprocessing=self.config.preprocessing,
             augmentation=self._augmentation(),
-            seed=self.config.general.seed,
+            seed=seed,
             runtime=context.runtime,
             fixed_views=fixed_views,
+            transforms=SeededTransforms(transforms) if transforms else None,
         )
         cached = self._encoder and FeatureDataset(pixels, self._encoder, context.features)
         labels = [self._numbers[sample.label] for sample in samples]
-        return Loader(cached or pixels, labels, context.runtime)
+        mixup = Mixup(alpha=alpha, classes=len(self._numbers), seed=seed) if alpha else None
+        return Loader(cached or pixels, labels, context.runtime, mixup)
 
     def _check_net(self, shapes: dict[str, Any]) -> None:
         net = self.method.net
