@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, ClassVar, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from fieldmark.errors import FieldmarkError
 from fieldmark.models.net import Net
 from fieldmark.parts.balance import log_prior
 
@@ -138,6 +140,7 @@ class Method(nn.Module):
         self.register_buffer("hits", torch.zeros(2), persistent=False)  # correct, total
         shift = log_prior(task.train.labels, task.classes) if task.balanced else None
         self.register_buffer("logit_shift", shift, persistent=False)
+        self._logged: dict[str, tuple[Tensor | float, int]] = {}  # the sum and count, by name
 
     @classmethod
     def overrides(cls, options: Any) -> Mapping[str, Any]:
@@ -168,6 +171,18 @@ class Method(nn.Module):
             labels = batch.soft_labels
         smoothing = self.task.label_smoothing
         return cross_entropy(logits.float() + shift, labels, label_smoothing=smoothing)
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Record a number that is no loss. The history gets its mean over the epoch's calls."""
+        if isinstance(value, Tensor) and value.numel() == 1:
+            value = value.detach().float().reshape(())  # not read before the epoch ends
+        elif not isinstance(value, Real):
+            given = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+            raise FieldmarkError(
+                f"{type(self).__name__} logs '{name}' with {given}. Give one number."
+            )
+        total, count = self._logged.get(name, (0.0, 0))
+        self._logged[name] = total + value, count + 1
 
     def prelude(self) -> "Method | None":
         """Another method on the same `net`, fitted first with an optimiser of its own."""

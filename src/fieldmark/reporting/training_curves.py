@@ -83,7 +83,9 @@ def _stage_starts(run: ScoredRun) -> list[tuple[float, str]]:
 def _optimisation(history: Sequence[Row]) -> list[Panel]:
     terms = dict.fromkeys(term for row in history for term in row.get("loss", ()))
     losses = [(f"Loss term: {term}", nested("loss", term), "") for term in terms]
-    return [*losses, ("Learning rate", "lr", "")]
+    names = dict.fromkeys(name for row in history for name in row.get("logged", ()))
+    logged = [(f"Logged: {name}", nested("logged", name), "") for name in names]
+    return [*losses, *logged, ("Learning rate", "lr", "")]
 
 
 def _gap(row: Row) -> float | None:

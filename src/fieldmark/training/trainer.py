@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from fieldmark.data.transforms import SeededTransforms, Transform, rand_augment
 from fieldmark.data.views import Augmentation
 from fieldmark.engine.datasets import FeatureDataset, PixelDataset
 from fieldmark.engine.loader import Loader
+from fieldmark.engine.logged_values import pop_logged
 from fieldmark.engine.loop import Loop, LoopState, seed_torch
 from fieldmark.engine.mixup import Mixup
 from fieldmark.engine.sampler import BatchSampler
@@ -92,7 +94,7 @@ class Trainer:
             train=train,
             val=val,
             checkpoints=context.folder.checkpoints,
-            extra_metrics=_geometry if config.output.geometry else None,
+            extra_metrics=partial(_extra_metrics, config.output.geometry, context.runtime.ranks),
         )
 
     @property
@@ -186,6 +188,12 @@ class Trainer:
 
 def _shapes(module: nn.Module) -> dict[str, Any]:
     return {name: tensor.shape for name, tensor in module.state_dict().items()}
+
+
+def _extra_metrics(has_geometry: bool, ranks: int, method: Method) -> dict[str, Any]:
+    row = _geometry(method) if has_geometry else {}
+    logged = pop_logged(method, ranks)
+    return row | {"logged": logged} if logged else row
 
 
 def _geometry(method: Method) -> dict[str, Any]:
