@@ -28,6 +28,17 @@ ON_CNN = ("stochnorm", "delta", "bi-tuning", "lp-ft")
 LORA_CASES = [(m, "cnn" if m in ON_CNN else "vit") for m in METHODS if m not in WITHOUT_LORA]
 LORA = {"adapter": "lora", "lora_rank": 2}
 
+BY_RANK = """
+import torch, fieldmark
+
+class ByRank(fieldmark.Method):
+    def forward(self, batch):
+        self.log("rank", rank := torch.distributed.get_rank())
+        if rank:
+            self.log("second only", 7)
+        return {"ce": self.ce(self.net(batch.images), batch.labels)}
+"""
+
 # So that these take steps, which can be interrupted and shared among ranks.
 STEPPING = {"probe": {"probe_solver": "epochs", "probe_patience": 0}}
 
@@ -172,6 +183,8 @@ def two_ranks(photos, tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     cases = {f"{m}-{k}": settings_for(tiny, m, k, data=str(photos)) for m, k in CASES}
     cases["lora-vit"] = cases["bi-tuning-vit"] | LORA | {"mixup": 0.4, "randaugment": True}
+    (folder / "own.py").write_text(BY_RANK)
+    cases["logged"] = cases["ce-cnn"] | {"method": f"{folder}/own.py:ByRank"}
     (folder / "cases.json").write_text(json.dumps(cases))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -186,6 +199,12 @@ def two_ranks(photos, tiny, tmp_path_factory):
 @pytest.mark.xdist_group("ranks")
 def test_two_ranks_end_with_identical_weights_and_buffers(method, kind, two_ranks):
     assert_identical(*(torch.load(two_ranks / f"{method}-{kind}-{rank}.pt") for rank in (0, 1)))
+
+
+@pytest.mark.xdist_group("ranks")
+def test_logged_values_are_averaged_over_ranks_that_log_different_names(two_ranks):
+    logged = fieldmark.Run(two_ranks / "logged").history[-1]["logged"]
+    assert logged == {"rank": 0.5, "second only": 7}
 
 
 @pytest.mark.parametrize(("method", "kind"), [case for case in CASES if case[0] in AS_CE])

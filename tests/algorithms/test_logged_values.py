@@ -1,4 +1,4 @@
-"""`Method.log`."""
+"""`Method.log`. The contract test, which starts two ranks, checks it across them."""
 
 import pytest
 import torch
@@ -6,17 +6,6 @@ import torch
 import fieldmark
 from fieldmark.engine.logged_values import pop_logged
 from tests.support import tiny_net, tiny_task
-
-BY_RANK = """
-import torch, fieldmark
-
-class ByRank(fieldmark.Method):
-    def forward(self, batch):
-        self.log("rank", rank := torch.distributed.get_rank())
-        if rank:
-            self.log("second only", 7)
-        return {"ce": self.ce(self.net(batch.images), batch.labels)}
-"""
 
 
 class Logging(fieldmark.Method):
@@ -40,13 +29,6 @@ def test_each_epochs_mean_reaches_the_history_and_the_report_but_not_the_loss(
     assert [row["loss"] for row in run.history] == [row["loss"] for row in plain.history]
     assert "logged" not in plain.history[0]
     assert "Logged: norm" in (run.folder / "report.html").read_text()
-
-
-def test_ranks_are_averaged_even_if_they_log_different_names(photos, tiny, tmp_path):
-    (tmp_path / "own.py").write_text(BY_RANK)
-    settings = tiny["cnn"] | {"method": f"{tmp_path}/own.py:ByRank", "epochs": 1, "devices": 2}
-    (row,) = fieldmark.train(photos, tmp_path / "run", **settings).history
-    assert row["logged"] == {"rank": 0.5, "second only": 7}
 
 
 def test_a_buffer_is_logged_as_it_was_and_a_nan_as_none():
