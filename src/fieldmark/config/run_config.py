@@ -27,6 +27,7 @@ from fieldmark.data.class_list import read_classes
 from fieldmark.data.digests import FileDigest, json_digest
 from fieldmark.data.transforms import Transform
 from fieldmark.data.views import Preprocessing, default_decode_side
+from fieldmark.engine.logs import TRACKERS
 from fieldmark.engine.optimiser import OptimConfig
 from fieldmark.engine.runtime import RuntimeConfig
 from fieldmark.errors import FieldmarkError
@@ -39,9 +40,7 @@ from fieldmark.runs.files import user_path
 from fieldmark.runs.folder import PHOTOS_DIGEST, PINNED
 
 # They say where a run happens and what it displays, and have no part in its identity.
-_INCIDENTAL = {"data", "classes", "report", "tensorboard", *field_names(RuntimeConfig)} - {
-    "precision"
-}
+_INCIDENTAL = {"data", "classes", "report", *TRACKERS, *field_names(RuntimeConfig)} - {"precision"}
 _LORA = ("lora_rank", "lora_alpha")
 _RANDAUGMENT = ("randaugment_ops", "randaugment_magnitude")
 

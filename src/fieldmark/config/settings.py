@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from fieldmark.engine.logs import TRACKERS
 from fieldmark.engine.optimiser import OptimConfig
 from fieldmark.engine.runtime import RuntimeConfig
 from fieldmark.models.adapters import ADAPTERS, Adapter, AllLayers, LoRA, TopBlocks
@@ -114,6 +115,12 @@ class OutputConfig:
     report: bool = option(True, "write report.html")
     geometry: bool = option(False, "measure the class means after each epoch: one more pass")
     tensorboard: bool = option(False, "log each epoch to RUN/tensorboard")
+    mlflow: bool = option(False, "log to RUN/mlflow.db, or to MLFLOW_TRACKING_URI", legacy=False)
+    wandb: bool = option(False, "log to RUN/wandb, offline unless WANDB_MODE is set", legacy=False)
+
+    @property
+    def trackers(self) -> list[str]:
+        return [name for name in TRACKERS if getattr(self, name)]
 
 
 SECTIONS: dict[str, type[Any]] = {

@@ -21,7 +21,7 @@ from fieldmark.experiments.grid import (
     keys_for_method,
     refuse_repeats,
 )
-from fieldmark.experiments.results import summarise
+from fieldmark.experiments.results import provenance, summarise
 from fieldmark.experiments.scheduler import run_study
 from fieldmark.experiments.search import PARALLEL
 from fieldmark.experiments.study import Study
@@ -33,6 +33,7 @@ from fieldmark.runs.folder import CONFIG
 
 _ASSIGNMENT = re.compile(r"\s+(?=[\w.-]+=)")
 _INSTEAD = {"method": "--methods", "seed": "--seeds", "data": "DATA"}
+_UNLISTED = ("params", "versions", "device")  # of each trial
 
 
 def compare(
@@ -76,9 +77,9 @@ def compare(
         **settings: As for `train`. An option goes to the methods that have it.
 
     Returns:
-        What results.json holds: `rows`, `cells`, `notes`, `dataset`, `metric` and `baseline`. A
-        cell that failed has an `error`. A dry run gives `cells`, `finished`, `trials`, `seconds`
-        and `problems`.
+        What results.json holds: `rows`, `cells`, `notes`, `dataset`, `metric`, `baseline`,
+        `versions` and `device`. A cell that failed has an `error`. A dry run gives `cells`,
+        `finished`, `trials`, `seconds` and `problems`.
 
     Raises:
         FieldmarkError: For settings or data that are refused before any training.
@@ -121,6 +122,7 @@ def compare(
             "rows": [asdict(row) for row in rows],
             "notes": [*notes_on(results, rows, baseline, metric, trials), *study.notes],
             "cells": [result.to_json() for result in results],
+            **provenance(results),
         }
         write_comparison(study.folder, comparison)
         return comparison
@@ -204,9 +206,10 @@ def tune(
             "searched": search.space.names,
             "defaults": {key: search.defaults[key] for key in search.space.names},
             "trials": [
-                {key: value for key, value in asdict(trial).items() if key != "params"}
+                {key: value for key, value in asdict(trial).items() if key not in _UNLISTED}
                 for trial in search.finished
             ],
+            **provenance(search.finished),
         }
         write_tuning(study.folder, tuning)
         return tuning

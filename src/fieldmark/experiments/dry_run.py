@@ -11,6 +11,7 @@ from fieldmark import progress
 from fieldmark.config.run_config import RunConfig
 from fieldmark.data.dataset import Splits
 from fieldmark.data.names import pluralise
+from fieldmark.engine.logs import TRACKERS
 from fieldmark.engine.runtime import launch
 from fieldmark.experiments.executor import WorkerError, catching
 from fieldmark.experiments.photos import sample_table
@@ -29,6 +30,7 @@ _BRIEF: dict[str, Any] = {
     "report": False,
 }
 _BRIEF |= {"seed": 0, "shots": None, "rate": None, "image_column": None, "label_column": None}
+_BRIEF |= dict.fromkeys(TRACKERS, False)
 
 
 def estimate(study: Study) -> dict[str, Any]:

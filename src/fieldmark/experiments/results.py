@@ -1,6 +1,6 @@
 """Each cell's scores, and their summary over seeds. The fields are the keys of results.json."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from statistics import fmean
@@ -37,6 +37,8 @@ class CellResult:
     seconds: float = 0.0
     tuning_seconds: float = 0.0
     run: str | None = None  # its folder, within `study`
+    versions: dict[str, str] = field(default_factory=dict)  # these two as in its metrics.json
+    device: str | None = None
     # The rest stay out of results.json.
     hits: str = field(default="", repr=False)  # "1" for each test photo that it gets right
     labels: list[int] = field(default_factory=list, repr=False)
@@ -103,6 +105,19 @@ def summarise(
         direction = "better" if (rows[index].difference or 0) > 0 else "worse"
         rows[index] = replace(rows[index], p=p, verdict=direction if p < ALPHA else "within noise")
     return rows
+
+
+def provenance(records: Sequence[Any]) -> dict[str, Any]:
+    """The `versions` and `device` of cells or trials. Where they differ, each is listed."""
+
+    def listed(values: Iterable[str | None]) -> str:
+        return "; ".join(dict.fromkeys(filter(None, values)))
+
+    packages = dict.fromkeys(name for record in records for name in record.versions)
+    return {
+        "versions": {name: listed(r.versions.get(name) for r in records) for name in packages},
+        "device": listed(record.device for record in records) or None,
+    }
 
 
 def paired(

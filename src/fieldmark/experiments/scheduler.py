@@ -9,6 +9,7 @@ from typing import Any
 
 from fieldmark import progress
 from fieldmark.config.run_config import RunConfig
+from fieldmark.engine.logs import TrackedRun
 from fieldmark.errors import DivergenceError
 from fieldmark.experiments.executor import Work, WorkerError, execute
 from fieldmark.experiments.grid import Cell
@@ -45,11 +46,13 @@ def run_study(study: Study, ray: str | None = None, keep_models: bool = False) -
         return [scheduler.done[cell] for cell in study.cells]
 
 
-def run_cell(config: RunConfig, tests: Mapping[str, Path], folder: Path) -> dict[str, Any]:
+def run_cell(
+    config: RunConfig, tests: Mapping[str, Path], folder: Path, tracked: TrackedRun
+) -> dict[str, Any]:
     """Train, resume or find the run finished, and return the measured fields of a `CellResult`."""
     try:
         # Every arm of a study has the same backbone, and so auto may not choose its own.
-        run = TrainingJob(config, folder, quiet=True, races=False).run()
+        run = TrainingJob(config, folder, quiet=True, races=False, tracked=tracked).run()
     except DivergenceError as error:
         shutil.rmtree(folder, ignore_errors=True)
         # The message goes on with advice that suits `train` alone.
@@ -61,6 +64,7 @@ def run_cell(config: RunConfig, tests: Mapping[str, Path], folder: Path) -> dict
     epoch_seconds = sum(row.get("seconds", 0) for row in run.history)
     return {
         **{key: metrics[key] for key in ("val", "test", "kept_epoch")},
+        **{key: metrics[key] for key in ("versions", "device") if key in metrics},
         "counts": metrics["counts"] | {"skipped": len(run.split.skipped)},
         "extra": {name: evaluate(model, path, quiet=True) for name, path in tests.items()},
         "seconds": max(metrics["training_seconds"], epoch_seconds),
@@ -86,7 +90,9 @@ class _Scheduler:
                 while trial := search.ask():
                     folder = self.folder.path / "work" / f"{search.name}-{trial.number}"
                     earlier = search.visible_to(trial.number)
-                    work = partial(run_trial, trial, search.config, earlier, folder)
+                    events = self.folder.path / "trials" / search.name / f"{trial.number:03}"
+                    tracked = self._tracked(search.cell, events, trial)
+                    work = partial(run_trial, trial, search.config, earlier, folder, tracked)
                     yield work, partial(self._store_trial, search)
             elif (name := self.study.name(cell)) not in self._running:  # else it shares that run
                 self.waiting.remove(cell)
@@ -115,8 +121,18 @@ class _Scheduler:
         run = record["run"] if record else f"runs/{name}"
         # A model that an earlier call kept is only scored on the new test sets, and stays.
         keep = self.keep_models or bool(record and Run(self.folder.path / run).model_path.exists())
-        work = partial(run_cell, self.study.config(cell), cell.tests, self.folder.path / run)
+        folder = self.folder.path / run
+        tracked = self._tracked(cell, folder / "tensorboard")
+        work = partial(run_cell, self.study.config(cell), cell.tests, folder, tracked)
         return work, partial(self._store_cell, cell, name, run, keep)
+
+    def _tracked(self, cell: Cell, events: Path, trial: Trial | None = None) -> TrackedRun:
+        """The tags have the names of results.json's keys."""
+        name, tags = str(cell), dict(zip(("arm", "dataset", "amount"), cell.row, strict=True))
+        if trial:
+            name, tags["trial"] = f"{name}, trial {trial.number}", str(trial.number)
+        store = self.folder.path.resolve()
+        return TrackedRun(name=name, events=events, store=store, study=store.name, tags=tags)
 
     def _store_trial(self, search: Search, outcome: Trial | WorkerError) -> None:
         title = "Tuning {} on {} ({})".format(*search.cell.row)

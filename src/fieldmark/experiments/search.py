@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from fieldmark.algorithms.probe import Probe
 from fieldmark.config.run_config import RunConfig
 from fieldmark.data.digests import json_digest
+from fieldmark.engine.logs import TrackedRun
 from fieldmark.errors import DivergenceError
 from fieldmark.experiments.folder import StudyFolder, file_name
 from fieldmark.experiments.grid import Cell
@@ -48,6 +49,8 @@ class Trial:
     loss: float | None = None
     curve: list[float] = field(default_factory=list)  # the score by epoch
     seconds: float = 0.0
+    versions: dict[str, str] = field(default_factory=dict)  # these two of a complete trial
+    device: str | None = None
 
 
 @dataclass(frozen=True)
@@ -200,7 +203,9 @@ class Pruner(Callback):
                 raise TrialPruned
 
 
-def run_trial(trial: Trial, config: RunConfig, earlier: Sequence[Trial], folder: Path) -> Trial:
+def run_trial(
+    trial: Trial, config: RunConfig, earlier: Sequence[Trial], folder: Path, tracked: TrackedRun
+) -> Trial:
     """Train from the first epoch even after a kill, so that the pruner sees every one."""
     from optuna import TrialPruned
 
@@ -208,11 +213,14 @@ def run_trial(trial: Trial, config: RunConfig, earlier: Sequence[Trial], folder:
     shutil.rmtree(folder, ignore_errors=True)
     started = time.perf_counter()
     try:
-        run = TrainingJob(config, folder, quiet=True, callbacks=[pruner], races=False).run()
+        run = TrainingJob(
+            config, folder, quiet=True, callbacks=[pruner], races=False, tracked=tracked
+        ).run()
         kept_epoch = run.metrics["kept_epoch"]
         kept = [row for row in run.history if row["epoch"] == kept_epoch][-1]
         score, loss = kept[f"val_{pruner.metric}"], kept["val_loss"]
         trial = replace(trial, state="complete", score=score, loss=loss)
+        trial = replace(trial, versions=run.metrics["versions"], device=run.metrics["device"])
     except TrialPruned:
         trial = replace(trial, state="pruned", score=max(pruner.curve))
     except DivergenceError:

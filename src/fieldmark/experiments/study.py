@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fieldmark.config.run_config import RunConfig
+from fieldmark.engine.logs import require_trackers
 from fieldmark.errors import FieldmarkError, require
 from fieldmark.experiments import migration
 from fieldmark.experiments.folder import FORMAT, StudyFolder, file_name
@@ -119,6 +120,7 @@ class Study:
     def _prepare(self, cell: Cell) -> Cell:
         """The cell as it will run, with paths that hold in a worker's folder too."""
         config, data, out = cell.config, cell.config.data, self.folder.path
+        require_trackers(config.output.trackers)
         if config.runtime.devices > 1:
             raise FieldmarkError(
                 "Each training of a study takes one device. Drop devices, and use several through "

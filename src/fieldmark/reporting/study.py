@@ -15,6 +15,7 @@ from fieldmark.reporting.tables import Table, describe_values
 from fieldmark.runs.folder import REPORT
 
 RESULTS = "results.json"
+_LAST_COLUMNS = ("versions", "device")  # so that the first release's columns keep their places
 
 
 class StudyWriter(Protocol):
@@ -134,6 +135,12 @@ def notes_on(
         notes.append("No method was tuned. To give each the same search, add --trials.")
     if any(result.method == "auto" for result in results):
         notes.append("auto plans by the clock, so its scores can differ when it is run again.")
+    made_with = {(result.device, *result.versions.items()) for result in scored if result.device}
+    if len(made_with) > 1:
+        notes.append(
+            "The cells ran on different devices or versions, which can move their scores. "
+            "cells.csv has each one's."
+        )
     failures: dict[tuple[str, str, str], list[int]] = {}
     for result in results:
         if result.error:
@@ -195,7 +202,8 @@ def _p(p: float | None) -> str:
 def _flat_table(records: Sequence[Mapping[str, Any]]) -> Table:
     """Every field in a column of its own, as a fraction where it is a score."""
     flat = [_flattened(record) for record in records]
-    header = list(dict.fromkeys(key for record in flat for key in record))
+    keys = dict.fromkeys(key for record in flat for key in record)
+    header = sorted(keys, key=lambda key: key.partition(".")[0] in _LAST_COLUMNS)
     return Table(header, [[record.get(key, "") for key in header] for record in flat])
 
 

@@ -1,19 +1,22 @@
 """One run, as each of its processes goes through it."""
 
 import time
+import tomllib
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from fieldmark import progress
 from fieldmark.config.run_config import RunConfig
 from fieldmark.data.cache import ArrayCache
 from fieldmark.data.dataset import Splits
-from fieldmark.data.digests import digest_of_splits
+from fieldmark.data.digests import digest_of_splits, json_digest
+from fieldmark.engine.logs import TrackedRun, Tracking, require_trackers
 from fieldmark.engine.runtime import Runtime, launch
-from fieldmark.errors import FieldmarkError, require
+from fieldmark.errors import FieldmarkError
 from fieldmark.progress import Callback, logger
 from fieldmark.runs.folder import MODEL, REPORT, SPLIT, RunFolder
 from fieldmark.runs.run import Run
@@ -28,6 +31,7 @@ from fieldmark.training.photos import classes_without_photos, drop_unreadable, l
 from fieldmark.training.results import save_and_score
 from fieldmark.training.stage import FitResult
 from fieldmark.training.strategy import SingleStage, Strategy
+from fieldmark.training.versions import package_versions
 
 _FEATURE_SHARE = 0.75  # of `cache_mb`: features are read at every step, their photos only once
 
@@ -42,11 +46,11 @@ class TrainingJob:
     quiet: bool = False
     callbacks: Sequence[Callback] = ()
     races: bool = True  # False keeps auto to the config's backbone, unless it has `backbones`
+    tracked: TrackedRun | None = None  # for a run of a study; None: it is tracked in `out`
 
     def run(self) -> Run:
         """Train, resume, or find the run finished."""
-        if self.config.output.tensorboard:
-            require("research", "The setting tensorboard", "tensorboard")
+        require_trackers(self.config.output.trackers)
         rivals = () if self.config.method else self.config.options.backbones
         files = [*self.config.backbone.files]
         files += (
@@ -61,19 +65,16 @@ class TrainingJob:
 
     def _run_process(self, runtime: Runtime) -> None:
         with progress.quiet_logging(self.quiet), ExitStack() as stack:
-            callbacks = list(self.callbacks)
-            if self.config.output.tensorboard:
-                from fieldmark.engine.logs import TensorBoard
-
-                callbacks.insert(0, stack.enter_context(closing(TensorBoard(self.out))))
+            tracking = stack.enter_context(closing(Tracking()))
+            callbacks = [tracking, *self.callbacks]
             stack.enter_context(
                 progress.using(progress.callbacks, [] if runtime.rank else callbacks)
             )
-            self._train(runtime, stack)
+            self._train(runtime, stack, tracking)
             if self.config.output.report:  # also for a run that was stopped just before it
                 runtime.on_main(self._write_report)
 
-    def _train(self, runtime: Runtime, stack: ExitStack) -> None:
+    def _train(self, runtime: Runtime, stack: ExitStack, tracking: Tracking) -> None:
         config, started = self.config, time.perf_counter()
         clock = None if config.method else Clock(config.options.seconds)
         survey, splits, descriptions = read_sources(config, self.out)
@@ -103,6 +104,8 @@ class TrainingJob:
         @cache
         def claim() -> None:
             runtime.on_main(lambda: stack.enter_context(folder.claimed(text, record)))
+            if config.output.trackers:
+                runtime.on_main(lambda: self._open_trackers(tracking, folder, text))
 
         share = _FEATURE_SHARE if config.caches_features else 0
         context = RunContext(
@@ -121,7 +124,17 @@ class TrainingJob:
             usable = f" The best model so far is in {self.out}." if folder.has(MODEL) else ""
             logger.info(f"Stopped.{usable} Run the same command again to go on.")
             raise
-        runtime.on_main(lambda: self._finish(context, result, splits, strategy.splits, started))
+        runtime.on_main(
+            lambda: tracking.close(self._finish(context, result, splits, strategy.splits, started))
+        )
+
+    def _open_trackers(self, tracking: Tracking, folder: RunFolder, config_text: str) -> None:
+        out = self.out.resolve()
+        run = self.tracked or TrackedRun(name=out.name, events=out / "tensorboard", store=out)
+        settings = tomllib.loads(config_text)
+        del settings["format"]
+        key = json_digest([str(out), folder.identity])
+        tracking.open(self.config.output.trackers, run, key, settings)
 
     def _strategy(self, context: RunContext, splits: Splits, clock: Clock | None) -> Strategy:
         config = self.config
@@ -135,7 +148,8 @@ class TrainingJob:
 
     def _finish(
         self, context: RunContext, result: FitResult, given: Splits, used: Splits, started: float
-    ) -> None:
+    ) -> dict[str, Any]:
+        """Save and score the model, and return what metrics.json then holds."""
         training_seconds = time.perf_counter() - started
         splits = replace(used, test=given.test)
         parts, kept = splits.by_name(), {*used.train, *used.val}
@@ -152,12 +166,15 @@ class TrainingJob:
             "training_seconds": training_seconds,
             "kept_epoch": result.kept_epoch,
             "model_bytes": (self.out / MODEL).stat().st_size,
+            "versions": package_versions(),
+            "device": str(context.runtime),
         }
         if self.config.method is None:
             metrics["photos_per_second"] = photos_per_second(result.net, context.runtime.device)
         if origin := result.net.backbone.origin:
             metrics["origin"] = origin
         context.folder.finish(metrics | scores)
+        return metrics | scores
 
     def _write_report(self) -> None:
         if not (self.out / REPORT).exists():

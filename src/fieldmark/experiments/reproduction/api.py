@@ -14,6 +14,7 @@ from fieldmark.experiments.reproduction.data_root import DataRoot
 from fieldmark.experiments.reproduction.figures import figure_of, write_report
 from fieldmark.experiments.reproduction.measures import is_shifted
 from fieldmark.experiments.reproduction.paper_table import load_table
+from fieldmark.experiments.results import provenance
 from fieldmark.experiments.scheduler import run_study
 from fieldmark.experiments.study import Study
 from fieldmark.runs.files import user_path
@@ -80,5 +81,6 @@ def reproduce(
         # The tables on the shifted photos share their runs, and one scores the models again.
         results = dict(zip(cells, run_study(study, ray, is_shifted(plan)), strict=True))
         report["figures"] = [figure_of(entry, results, seeds) for entry in plan.entries]
+        report |= provenance(list(results.values()))
     write_report(report, study.folder)
     return report
