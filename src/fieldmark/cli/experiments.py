@@ -62,6 +62,7 @@ def compare(
         print(comparison_table(comparison).terminal())
         print(textwrap.fill(headline(comparison), 100, break_on_hyphens=False))
         print(f"Report: {out / 'report.html'}, beside table.md, .csv and .tex, and plot.pdf")
+        print(f"Mean ± SD, for a paper: {out / 'table.sd.tex'} and .md")
     if not dry_run and (failed := sum(bool(cell["error"]) for cell in comparison["cells"])):
         raise FieldmarkError(
             f"{failed} of {len(comparison['cells'])} cells failed; {out / 'table.md'} says why. "

@@ -18,7 +18,7 @@ MARKER = "study.json"
 # What `compare`, `tune` and `reproduce` would replace in a folder that is not theirs.
 _NAMES = ("cells", "trials", "runs", "work", "failures", "splits", "config.toml", "report.html")
 _PATTERNS = ("table.*", "plot.*", "results.*", "trials.*", "cells.*")
-_TABLE_SUFFIXES = (".md", ".tex", ".csv", ".json")
+_TABLE_SUFFIXES = (".md", ".tex", ".csv", ".json", ".sd.md", ".sd.tex")
 
 
 class StudyFolder:

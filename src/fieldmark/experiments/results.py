@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fieldmark.errors import FieldmarkError
 from fieldmark.evaluation.metrics import ALPHA
 from fieldmark.experiments.grid import Cell
-from fieldmark.experiments.statistics import Estimate, holm, interval, over_seeds
+from fieldmark.experiments.statistics import Estimate, holm, interval, over_seeds, sample_sd
 from fieldmark.runs.run import Run
 
 
@@ -85,6 +85,7 @@ class SummaryRow:
     tuning_seconds: float = 0.0
     chosen: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    sd: float | None = None  # of the seeds' scores
 
 
 def summarise(
@@ -155,13 +156,15 @@ def _row(results: list[CellResult], baseline: list[CellResult], metric: str) -> 
     )
     if not scored:
         return row
-    mean, margin = interval([result.score(metric=metric) for result in scored])
+    scores = [result.score(metric=metric) for result in scored]
+    mean, margin = interval(scores)
     seconds = fmean(result.seconds for result in scored)
     usual = [result.seconds for result in baseline if result.test]
     row = replace(
         row,
         mean=mean,
         margin=margin,
+        sd=sample_sd(scores),
         seconds=seconds,
         cost=seconds / fmean(usual) if usual else None,
         extra={name: _extra(scored, name) for name in scored[0].extra},

@@ -52,6 +52,11 @@ def interval(values: Sequence[float]) -> tuple[float, float | None]:
     return mean, over_seeds([[value] for value in values]).margin() if len(values) > 1 else None
 
 
+def sample_sd(values: Sequence[float]) -> float | None:
+    """The standard deviation with n - 1 degrees of freedom, if there are two values or more."""
+    return float(np.std(values, ddof=1)) if len(values) > 1 else None
+
+
 def over_seeds(scores: ArrayLike) -> Estimate:
     """The mean of (seeds, photos), with both as random effects. Needs two seeds.
 

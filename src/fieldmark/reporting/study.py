@@ -15,7 +15,11 @@ from fieldmark.reporting.tables import Table, describe_values
 from fieldmark.runs.folder import REPORT
 
 RESULTS = "results.json"
-_LAST_COLUMNS = ("versions", "device")  # so that the first release's columns keep their places
+_LAST_COLUMNS = (
+    "sd",
+    "versions",
+    "device",
+)  # so that the first release's columns keep their places
 
 
 class StudyWriter(Protocol):
@@ -30,8 +34,12 @@ class StudyWriter(Protocol):
 def write_comparison(store: StudyWriter, comparison: Mapping[str, Any]) -> None:
     rows, table = comparison["rows"], comparison_table(comparison)
     store.write(RESULTS, comparison)
-    store.write_text("table.md", table.markdown())
+    tuning = _chosen_table(rows)
+    store.write_text("table.md", "\n".join(t.markdown() for t in (table, tuning) if t.rows))
     store.write_text("table.tex", table.latex())
+    spread = sd_table(comparison)
+    store.write_text("table.sd.md", spread.markdown())
+    store.write_text("table.sd.tex", spread.latex())
     store.write_text("table.csv", _flat_table(rows).csv())
     store.write_text("cells.csv", _flat_table(comparison["cells"]).csv())
     scores = plots.study_scores(rows, METRICS[comparison["metric"]])
@@ -41,14 +49,9 @@ def write_comparison(store: StudyWriter, comparison: Mapping[str, Any]) -> None:
     if any(row["difference"] is not None for row in rows):
         caption = "Paired differences with 95% intervals. A hollow point is not a finding."
         charts.append(Chart(caption, plots.study_differences(rows, comparison["baseline"])))
-    tables = {"Results": table}
-    tuned = []
-    for row in (row for row in rows if row["trials"]):
-        time, chosen = progress.duration(row["tuning_seconds"]), describe_values(row["chosen"])
-        tuned.append((row["amount"], row["arm"], str(row["trials"]), time, chosen))
-    if tuned:
-        header = ("Photos", "Method", "Trials", "Tuning time", "Chosen")
-        tables["What tuning chose"] = Table(header, tuned)
+    tables = {"Results": table, "Mean ± standard deviation": spread}
+    if tuning.rows:
+        tables["What tuning chose"] = tuning
     title, lead = f"Methods compared on {comparison['dataset']}", headline(comparison)
     values = {"title": title, "lead": lead, "charts": charts, "tables": tables}
     write_page(store.path / REPORT, "study.html", **values)
@@ -57,7 +60,7 @@ def write_comparison(store: StudyWriter, comparison: Mapping[str, Any]) -> None:
 def comparison_table(comparison: Mapping[str, Any]) -> Table:
     rows = comparison["rows"]
     others = list(dict.fromkeys(name for row in rows for name in row["extra"]))
-    header = ["Photos", "Method", "Seeds", METRICS[comparison["metric"]].capitalize()]
+    header = ["Photos", "Method", "Seeds", METRICS[comparison["metric"]].capitalize(), "SD"]
     header += [f"Over {comparison['baseline']}", "p", "Verdict"]
     header += [title for name in others for title in (name, "Drop")]
     lines = []
@@ -68,6 +71,7 @@ def comparison_table(comparison: Mapping[str, Any]) -> Table:
             else str(row["seeds"])
         )
         line = [row["amount"], row["arm"], seeds, _points(row["mean"], row["margin"])]
+        line.append(_points(row["sd"], None))
         line += [_points(row["difference"], row["difference_margin"], "+"), _p(row["p"])]
         line.append(row["verdict"])
         for extra in (row["extra"].get(name, {}) for name in others):
@@ -79,6 +83,33 @@ def comparison_table(comparison: Mapping[str, Any]) -> Table:
     drop = "A drop is the percentage of its top-1 that a model loses on that other test set."
     notes = [*comparison["notes"], drop] if others else comparison["notes"]
     return Table([*header, "Time", "Cost"], lines, notes)
+
+
+def sd_table(comparison: Mapping[str, Any]) -> Table:
+    """In a paper's shape: a row for each method, and a column for each amount of data."""
+    rows = comparison["rows"]
+    arms, amounts = (list(dict.fromkeys(row[key] for row in rows)) for key in ("arm", "amount"))
+    # A mean without the failed seeds would flatter the method, and here nothing would show that.
+    shown = {
+        (row["arm"], row["amount"]): "n/a" if row["failed"] else _points(row["mean"], row["sd"])
+        for row in rows
+    }
+    seeds = pluralise(rows[0]["seeds"] + rows[0]["failed"], "seed")
+    note = f"Test {METRICS[comparison['metric']]} in percent, from {seeds}"
+    has_sd = any(row["sd"] is not None for row in rows)
+    notes = [f"{note}: the mean ± the sample standard deviation." if has_sd else f"{note}."]
+    if any(row["failed"] for row in rows):
+        notes.append("n/a: not every seed finished.")
+    lines = [[arm, *(shown[arm, amount] for amount in amounts)] for arm in arms]
+    return Table(["Method", *amounts], lines, notes)
+
+
+def _chosen_table(rows: Sequence[Mapping[str, Any]]) -> Table:
+    tuned = []
+    for row in (row for row in rows if row["trials"]):
+        time, chosen = progress.duration(row["tuning_seconds"]), describe_values(row["chosen"])
+        tuned.append((row["amount"], row["arm"], str(row["trials"]), time, chosen))
+    return Table(("Photos", "Method", "Trials", "Tuning time", "Chosen"), tuned)
 
 
 def headline(comparison: Mapping[str, Any]) -> str:
@@ -112,7 +143,7 @@ def notes_on(
         notes.append(
             f"Scores are {METRICS[metric]} in percent on "
             f"{pluralise(scored[0].counts['test'], 'test photo')}: the mean, ± its 95% interval "
-            "over seeds."
+            "over seeds. SD is the seeds' standard deviation."
         )
     if tests := sum(row.p is not None for row in rows):
         notes.append(

@@ -1,8 +1,8 @@
 """Our figures beside the published ones."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 from fieldmark.data.names import pluralise
 from fieldmark.errors import FieldmarkError
@@ -10,7 +10,7 @@ from fieldmark.experiments.folder import StudyFolder
 from fieldmark.experiments.reproduction.measures import MEASURES
 from fieldmark.experiments.reproduction.paper_table import RunSpec, TableEntry
 from fieldmark.experiments.results import CellResult
-from fieldmark.experiments.statistics import interval
+from fieldmark.experiments.statistics import interval, sample_sd
 from fieldmark.reporting.tables import Table, describe_values
 
 
@@ -30,6 +30,7 @@ def figure_of(
         "problem": None,
         "ours": None,
         "margin": None,
+        "sd": None,
         "by_seed": [],
         "published": None if printed in ("", "diverged") else round(float(printed) / unit, 6),
         "printed": entry.published,
@@ -55,18 +56,17 @@ def figure_of(
     except FieldmarkError as error:
         return figure | {"state": "undefined", "problem": str(error)}
     mean, margin = interval(values)
-    return figure | {"state": "done", "ours": mean, "margin": margin, "by_seed": values}
+    spread = {"margin": margin, "sd": sample_sd(values), "by_seed": values}
+    return figure | {"state": "done", "ours": mean, **spread}
 
 
-def table_of(report: Mapping[str, Any]) -> Table:
-    """In the paper's shape."""
+def table_of(report: Mapping[str, Any], spread: Literal["margin", "sd"] = "margin") -> Table:
+    """In the paper's shape, with `spread` after each ±."""
     figures = report["figures"]
-    rows, columns = (list(dict.fromkeys(f[key] for f in figures)) for key in ("row", "column"))
-    shown = {(figure["row"], figure["column"]): _shown(figure) for figure in figures}
-    body = [[row, *(shown.get((row, column), "") for column in columns)] for row in rows]
     seeds = report["seeds"]
     key = f"Ours, from {pluralise(seeds, 'seed')}"
-    key += ", with half of the 95% interval." if seeds > 1 else " and so with no interval."
+    what = "the sample standard deviation" if spread == "sd" else "half of the 95% interval"
+    key += f", with {what}." if seeds > 1 else " and so with no interval."
     if any(figure["printed"] for figure in figures):
         key += " In brackets: as published."
     if any(MEASURES[figure["measure"]].is_percent for figure in figures):
@@ -75,6 +75,16 @@ def table_of(report: Mapping[str, Any]) -> Table:
     chosen = {name: values for figure in figures for name, values in figure["chosen"].items()}
     choices = [f"Chosen for {name}: {describe_values(values)}." for name, values in chosen.items()]
     notes = [f"{report['title']}.", key, *problems, *choices, *departure_notes(report)]
+    return pivot(figures, [_shown(figure, spread) for figure in figures], notes)
+
+
+def pivot(
+    figures: Sequence[Mapping[str, Any]], texts: Sequence[str], notes: Sequence[str]
+) -> Table:
+    """Each figure's text at its `row` and `column`."""
+    rows, columns = (list(dict.fromkeys(f[key] for f in figures)) for key in ("row", "column"))
+    shown = {(f["row"], f["column"]): text for f, text in zip(figures, texts, strict=True)}
+    body = [[row, *(shown.get((row, column), "") for column in columns)] for row in rows]
     return Table(["", *columns], body, notes)
 
 
@@ -84,16 +94,19 @@ def departure_notes(report: Mapping[str, Any]) -> list[str]:
 
 def write_report(report: Mapping[str, Any], folder: StudyFolder) -> None:
     name, table = report["plan"], table_of(report)
-    header = ("row", "column", "measure", "state", "ours", "margin", "published", "printed")
+    header = ("row", "column", "measure", "state", "ours", "margin", "published", "printed", "sd")
     rows = [["" if f[key] is None else str(f[key]) for key in header] for f in report["figures"]]
     folder.write_text(f"{name}.md", table.markdown())
     folder.write_text(f"{name}.tex", table.latex())
+    spread = table_of(report, "sd")
+    folder.write_text(f"{name}.sd.md", spread.markdown())
+    folder.write_text(f"{name}.sd.tex", spread.latex())
     folder.write_text(f"{name}.csv", Table(header, rows).csv())
     folder.write(f"{name}.json", report)
 
 
-def _shown(figure: Mapping[str, Any]) -> str:
+def _shown(figure: Mapping[str, Any], spread: str) -> str:
     unit, digits = (100, 2) if MEASURES[figure["measure"]].is_percent else (1, 3)
-    numbers = (figure[key] for key in ("ours", "margin") if figure[key] is not None)
+    numbers = (figure[key] for key in ("ours", spread) if figure[key] is not None)
     ours = " ± ".join(f"{unit * number:.{digits}f}" for number in numbers) or figure["state"]
     return f"{ours} ({figure['printed']})" if figure["printed"] else ours
