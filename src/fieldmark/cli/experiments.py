@@ -130,7 +130,10 @@ def reproduce(
     assignments: common.Assignments = None,
     device: common.TrainingDevice = None,
     ray: common.Ray = None,
-    dry_run: common.DryRun = False,
+    dry_run: Annotated[
+        bool,
+        Option("--dry-run", help="Show the protocol, published figures, downloads and time."),
+    ] = False,
     quiet: common.Quiet = False,
     as_json: common.AsJson = False,
 ) -> None:
@@ -138,36 +141,57 @@ def reproduce(
     if show_list:
         _print_plans(as_json)
         return
-    if table is None or data_root is None or out is None:
+    if table is None:
         raise FieldmarkError(
             "Give a table, --data-root and --out. `fieldmark reproduce --list` shows the tables."
         )
-    report = fieldmark.reproduce(**call_arguments(locals(), show_list=None))
-    print(json.dumps(report) if as_json else _described(report, out))
+    arguments = call_arguments(locals(), show_list=None)
+    if dry_run and not as_json:
+        _print_dry_run(arguments)
+        return
+    report = fieldmark.reproduce(**arguments)
+    print(json.dumps(report) if as_json else _described(report, arguments["out"]))
     if failed := sum(figure["state"] == "failed" for figure in report.get("figures", ())):
         raise FieldmarkError(
             f"{failed} of {len(report['figures'])} figures lack a training that failed; "
-            f"{out / report['plan']}.md says why. Mend the cause and run again: what is finished "
-            "is kept."
+            f"{arguments['out'] / report['plan']}.md says why. Mend the cause and run again: "
+            "what is finished is kept."
         )
 
 
-def _described(report: dict[str, Any], out: Path) -> str:
+def _print_dry_run(arguments: dict[str, Any]) -> None:
+    """First what needs no data, since reading and timing can take minutes."""
     from fieldmark.experiments.dry_run import describe_estimate
-    from fieldmark.experiments.reproduction.figures import departure_notes, table_of
+    from fieldmark.experiments.reproduction.preview import describe_downloads, describe_plan
 
-    if "estimate" in report:
-        estimate = describe_estimate(report["estimate"])
-        return "\n".join([f"{report['title']}.", *departure_notes(report), estimate])
+    without_data = {key: value for key, value in arguments.items() if key != "data_root"}
+    report = plan = fieldmark.reproduce(**without_data)
+    print(describe_plan(plan), flush=True)
+    if "data_root" in arguments:
+        report = fieldmark.reproduce(**arguments)
+    for departure in report["departures"]:
+        if departure not in plan["departures"]:
+            print(f"Departure in the data: {departure}")
+    print(f"\n{describe_downloads(report, 'data_root' in arguments)}")
+    if report["estimate"]:
+        print(describe_estimate(report["estimate"]))
+
+
+def _described(report: dict[str, Any], out: Path) -> str:
+    from fieldmark.experiments.reproduction.figures import table_of
+
     files = f"Table: {out / report['plan']}.md, beside .csv, .tex and .json"
     return f"{table_of(report).terminal()}\n{files}"
 
 
 def _print_plans(as_json: bool) -> None:
-    from fieldmark.experiments.reproduction.paper_table import list_tables
+    from fieldmark.experiments.reproduction.preview import list_tables
     from fieldmark.reporting.tables import Table
 
     plans = list_tables()
-    rows = [(p["name"], str(p["trainings"]), p["title"].partition(": ")[2]) for p in plans]
-    table = Table(("Name", "Trainings", "Shows"), rows)
+    rows = [
+        (p["name"], str(p["trainings"]), " ".join(p["data"]), p["title"].partition(": ")[2])
+        for p in plans
+    ]
+    table = Table(("Name", "Trainings", "Data", "Shows"), rows)
     print(json.dumps(plans) if as_json else table.terminal().rstrip())

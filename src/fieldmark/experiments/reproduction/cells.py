@@ -7,6 +7,7 @@ from typing import Any
 
 from fieldmark.config.overrides import SETTINGS
 from fieldmark.config.run_config import RunConfig, resolve
+from fieldmark.engine.logs import TRACKERS
 from fieldmark.errors import FieldmarkError, suggest
 from fieldmark.experiments.grid import Cell, keys_for_method
 from fieldmark.experiments.reproduction.data_root import DataRoot
@@ -19,6 +20,7 @@ _FIXED = {
     "seed": "Give --seeds.",
 }
 _REPLACES = {"backbone": "architecture", "shots": "rate"}
+_HARMLESS = ("device", *TRACKERS)  # settings that are no departure
 _NEED_LONG_RUNS = ("queue_init", "contrast_ramp")  # at their published values
 
 
@@ -49,11 +51,12 @@ def table_cells(
     paper, configs = table.paper, {}
     for run in table.runs:
         recipe = paper.get("data", {}).get(run.data, {}).get("recipe", paper["recipe"])
-        given = {"data": root.paths[run.data], "recipe": recipe, "method": run.method}
+        # In a dry run the data and the weights may be absent. The other settings need neither.
+        given = {"data": root.paths.get(run.data, run.data), "recipe": recipe, "method": run.method}
         if run.rate is not None:
             given["rate"] = run.rate
         if run.weights:
-            given |= root.weights[run.weights]
+            given |= root.weights.get(run.weights, {})
         # An option at its default is given only to keep it out of a search. Studies of format 1
         # were named by the given keys, so `migration` relies on this.
         usual = {} if trials else _options(run.method, recipe)
@@ -99,7 +102,7 @@ def departures(
                 "In these shorter runs the queues start empty, and Concept-Tuning's contrasts "
                 "rise from 0. As published, the queues start random and nothing rises."
             )
-    if changes := [f"{key}={value}" for key, value in overrides.items() if key != "device"]:
+    if changes := [f"{key}={value}" for key, value in overrides.items() if key not in _HARMLESS]:
         found.append(f"Set in place of the plan's own: {', '.join(changes)}.")
     bare = {key: name for run in table.runs for key, name in _keys(run.method, overrides).items()}
     found += (
@@ -113,6 +116,8 @@ def departures(
             "photos, in place of the defaults named here. The rates stay the recipe's."
         )
     found += [*of_data, *table.departures, *paper["departures"]]
+    if "backbone" not in overrides and "weights_departure" in paper:
+        found.append(paper["weights_departure"])
     found += filter(None, (paper.get("data", {}).get(n, {}).get("departure") for n in table.data))
     found += filter(None, dict.fromkeys(paper["methods"].get(run.method) for run in table.runs))
     if "precision" not in overrides:

@@ -13,29 +13,41 @@ from fieldmark.experiments.reproduction.paper_table import PaperTable, read_toml
 
 
 class DataRoot:
-    """The `paths` and `weights` that a table needs. All that is absent is refused at once."""
+    """The `paths` and `weights` that a table needs, and the `downloads` that they come from.
 
-    def __init__(self, table: PaperTable, root: Path, needs_weights: bool) -> None:
-        if not root.is_dir():
+    With `may_lack`, what is absent has None as its path in `downloads`. Otherwise all of it is
+    refused at once.
+    """
+
+    def __init__(
+        self, table: PaperTable, root: Path | None, needs_weights: bool, may_lack: bool = False
+    ) -> None:
+        if root and not root.is_dir() and (root.exists() or not may_lack):
             raise FieldmarkError(f"{root} is not a folder. Give --data-root the sets' folder.")
+        root = root if root and root.is_dir() else None
         self.paths: dict[str, Path] = {}
         self.weights: dict[str, dict[str, str]] = {}  # the settings that load each
+        self.downloads: list[dict[str, str | None]] = []
         self.departures: list[str] = []
-        absent = []
-        for name in [*table.data, SHIFTED] if is_shifted(table) else table.data:
-            if path := _find(name, root, table.paper.get("data", {}).get(name, {}).get("list")):
+        for name in table_sets(table):
+            training_list = table.paper.get("data", {}).get(name, {}).get("list")
+            if root and (path := _find(name, root, training_list)):
                 self.paths[name] = path
                 if path == root:
                     _check_alone(name, root)
-            else:
-                absent.append(f"{BENCHMARKS[name].title} (from {BENCHMARKS[name].source})")
+            self._list(BENCHMARKS[name].title, BENCHMARKS[name].source, self.paths.get(name))
         known = read_toml("papers")["weights"]
         for name in dict.fromkeys(each.weights for each in table.runs if each.weights):
-            file, architecture = root / "weights" / known[name]["file"], known[name]["architecture"]
-            self.weights[name] = {"backbone": str(file), "architecture": architecture}
-            if needs_weights and not file.is_file():
-                absent.append(f"weights/{file.name} (from {known[name]['source']})")
-        if absent:
+            place = f"weights/{known[name]['file']}"
+            file = root / place if root and (root / place).is_file() else None
+            if file:
+                architecture = known[name]["architecture"]
+                self.weights[name] = {"backbone": str(file), "architecture": architecture}
+            if needs_weights:
+                self._list(place, known[name]["source"], file)
+        absent = [f"{d['name']} (from {d['source']})" for d in self.downloads if not d["path"]]
+        self.is_complete = not absent
+        if absent and not may_lack:
             raise FieldmarkError(
                 f"{table.name} needs what {root} lacks: {'; '.join(absent)}. Put that there, or "
                 "run a part of the table with --only."
@@ -47,8 +59,16 @@ class DataRoot:
                 self.departures.append(_stand_in(name, dataset))
             self.departures += dataset.partial
         if SHIFTED in datasets:
-            for name in table.data:
+            for name in (name for name in table.data if name in datasets):
                 _check_shift(datasets[name], datasets[SHIFTED])
+
+    def _list(self, name: str, source: str, path: Path | None) -> None:
+        self.downloads.append({"name": name, "source": source, "path": str(path) if path else None})
+
+
+def table_sets(table: PaperTable) -> list[str]:
+    """Those that it trains on, and any that it only tests on."""
+    return [*table.data, SHIFTED] if is_shifted(table) else table.data
 
 
 def _find(name: str, root: Path, training_list: str | None) -> Path | None:

@@ -14,26 +14,33 @@ from fieldmark.experiments.statistics import interval, sample_sd
 from fieldmark.reporting.tables import Table, describe_values
 
 
+def published_figure(entry: TableEntry) -> dict[str, Any]:
+    mean = entry.published.partition(" ±")[0]
+    unit = 100 if MEASURES[entry.measure].is_percent else 1
+    return {
+        "row": entry.row,
+        "column": entry.column,
+        "measure": entry.measure,
+        "published": None if mean in ("", "diverged") else round(float(mean) / unit, 6),
+        "printed": entry.published,
+    }
+
+
 def figure_of(
     entry: TableEntry, results: Mapping[tuple[RunSpec, int], CellResult], seeds: int
 ) -> dict[str, Any]:
     """A mean needs every seed: one without the failed seeds would flatter the method."""
     measure, others = MEASURES[entry.measure], [entry.against] if entry.against else []
-    printed, unit = entry.published.partition(" ±")[0], 100 if measure.is_percent else 1
     runs = [*entry.runs, *others] if entry.runs else []
     used = [results[run, seed] for seed in range(seeds) for run in runs]
     figure: dict[str, Any] = {
-        "row": entry.row,
-        "column": entry.column,
-        "measure": entry.measure,
+        **published_figure(entry),
         "state": "not run",
         "problem": None,
         "ours": None,
         "margin": None,
         "sd": None,
         "by_seed": [],
-        "published": None if printed in ("", "diverged") else round(float(printed) / unit, 6),
-        "printed": entry.published,
         "runs": list(dict.fromkeys(result.run for result in used if result.run)),
         "chosen": {
             f"{result.arm} on {result.dataset} ({result.amount})": result.chosen

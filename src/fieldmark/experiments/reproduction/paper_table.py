@@ -54,7 +54,7 @@ class PaperTable:
     name: str
     title: str
     paper: Mapping[str, Any]  # its section of papers.toml
-    departures: tuple[str, ...]
+    notes: tuple[str | Mapping[str, Any], ...]  # its departures: text, or `text` about some `data`
     nonzero: tuple[str, ...]  # options that a search may not switch off
     entries: tuple[TableEntry, ...]
 
@@ -67,6 +67,15 @@ class PaperTable:
     def data(self) -> list[str]:
         """The sets that it trains on."""
         return list(dict.fromkeys(run.data for run in self.runs))
+
+    @property
+    def departures(self) -> list[str]:
+        """Without those that concern only sets that it does not train on."""
+        return [
+            note if isinstance(note, str) else note["text"]
+            for note in self.notes
+            if isinstance(note, str) or set(note["data"]) & set(self.data)
+        ]
 
     def narrowed(self, only: Sequence[str]) -> "PaperTable":
         """The entries that match every term. A term's commas separate alternatives."""
@@ -89,13 +98,6 @@ def table_names() -> list[str]:
     return sorted(names, key=lambda name: (not name.startswith("protoreg"), "-figure-" in name))
 
 
-def list_tables() -> list[dict[str, Any]]:
-    return [
-        {"name": table.name, "title": table.title, "trainings": len(table.runs)}
-        for table in map(load_table, table_names())
-    ]
-
-
 def load_table(name: str) -> PaperTable:
     typed = "-".join(name.lower().replace("_", " ").split())
     known = {alias: each for each in table_names() for alias in (each, each.replace("-table", ""))}
@@ -112,7 +114,7 @@ def load_table(name: str) -> PaperTable:
         name=name,
         title=f"{paper['title']},{place}: {content['title']}",
         paper=paper,
-        departures=tuple(content.get("departures", ())),
+        notes=tuple(content.get("departures", ())),
         nonzero=tuple(content.get("nonzero", ())),
         entries=tuple(_entries(content)),
     )
