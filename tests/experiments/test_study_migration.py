@@ -44,7 +44,8 @@ def test_a_migration_that_is_stopped_goes_on(step, survived, inputs, tmp_path, m
     with common.optimiser_steps() as steps:
         cells = common.compare(inputs, study)["cells"]
     assert not steps
-    assert cells == common.read_json(tmp_path / "expected.json")["results"]["cells"]
+    released = common.read_json(tmp_path / "expected.json")["results"]["cells"]
+    assert cells == [cell | {"versions": {}, "device": None} for cell in released]
     assert common.read_json(study / "study.json")["format"] == 2
 
 

@@ -47,7 +47,7 @@ def run_study(study: Study, ray: str | None = None, keep_models: bool = False) -
 
 
 def run_cell(
-    config: RunConfig, tests: Mapping[str, Path], folder: Path, tracked: TrackedRun
+    config: RunConfig, tests: Mapping[str, Path], folder: Path, tracked: TrackedRun | None = None
 ) -> dict[str, Any]:
     """Train, resume or find the run finished, and return the measured fields of a `CellResult`."""
     try:

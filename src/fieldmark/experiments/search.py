@@ -204,7 +204,11 @@ class Pruner(Callback):
 
 
 def run_trial(
-    trial: Trial, config: RunConfig, earlier: Sequence[Trial], folder: Path, tracked: TrackedRun
+    trial: Trial,
+    config: RunConfig,
+    earlier: Sequence[Trial],
+    folder: Path,
+    tracked: TrackedRun | None = None,
 ) -> Trial:
     """Train from the first epoch even after a kill, so that the pruner sees every one."""
     from optuna import TrialPruned
