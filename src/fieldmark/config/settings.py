@@ -1,11 +1,13 @@
 """The run settings, in sections. A user gives each by its name alone, which is unique."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from fieldmark.engine.logs import TRACKERS
 from fieldmark.engine.optimiser import OptimConfig
 from fieldmark.engine.runtime import RuntimeConfig
-from fieldmark.models.adapters import ADAPTERS, Adapter, AllLayers, TopBlocks
+from fieldmark.models.adapters import ADAPTERS, Adapter, AllLayers, LoRA, TopBlocks
 from fieldmark.options import option
 
 
@@ -53,8 +55,14 @@ class ModelConfig:
     adapter: str | None = option(
         None, "how weights are tuned; none: as `blocks` says", choices=ADAPTERS, legacy=None
     )
+    lora_rank: int = option(8, "the rank of LoRA's updates", at_least=1, at_most=1024, legacy=8)
+    lora_alpha: float = option(
+        8.0, "LoRA's updates are scaled by this over the rank", above=0, below=math.inf, legacy=8
+    )
 
     def make_adapter(self) -> Adapter:
+        if self.adapter == "lora":
+            return LoRA(self.blocks, self.lora_rank, self.lora_alpha)
         by_blocks = AllLayers if self.blocks == "all" else TopBlocks
         return (ADAPTERS[self.adapter] if self.adapter else by_blocks)(self.blocks)
 
@@ -86,6 +94,18 @@ class TransformConfig:
         at_least=0,
         at_most=100,
     )
+    randaugment: bool = option(False, "apply RandAugment to each training view", legacy=False)
+    randaugment_ops: int = option(2, "its operations on a view", at_least=1, at_most=14, legacy=2)
+    randaugment_magnitude: int = option(9, "their strength", at_least=0, at_most=30, legacy=9)
+    transform: str | None = option(
+        None, "your own, from PIL image to PIL image: FILE.py:NAME or module:NAME", legacy=None
+    )
+    mixup: float = option(0.0, "Mixup's alpha; 0: off", at_least=0, at_most=100, legacy=0)
+
+    @property
+    def pixel_settings(self) -> list[str]:
+        """The settings in force that change the pixels at every step, and so defeat the cache."""
+        return [name for name in ("randaugment", "transform", "mixup") if getattr(self, name)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +115,12 @@ class OutputConfig:
     report: bool = option(True, "write report.html")
     geometry: bool = option(False, "measure the class means after each epoch: one more pass")
     tensorboard: bool = option(False, "log each epoch to RUN/tensorboard")
+    mlflow: bool = option(False, "log to RUN/mlflow.db, or to MLFLOW_TRACKING_URI", legacy=False)
+    wandb: bool = option(False, "log to RUN/wandb, offline unless WANDB_MODE is set", legacy=False)
+
+    @property
+    def trackers(self) -> list[str]:
+        return [name for name in TRACKERS if getattr(self, name)]
 
 
 SECTIONS: dict[str, type[Any]] = {

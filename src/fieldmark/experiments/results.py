@@ -1,6 +1,6 @@
 """Each cell's scores, and their summary over seeds. The fields are the keys of results.json."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from statistics import fmean
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fieldmark.errors import FieldmarkError
 from fieldmark.evaluation.metrics import ALPHA
 from fieldmark.experiments.grid import Cell
-from fieldmark.experiments.statistics import Estimate, holm, interval, over_seeds
+from fieldmark.experiments.statistics import Estimate, holm, interval, over_seeds, sample_sd
 from fieldmark.runs.run import Run
 
 
@@ -37,6 +37,8 @@ class CellResult:
     seconds: float = 0.0
     tuning_seconds: float = 0.0
     run: str | None = None  # its folder, within `study`
+    versions: dict[str, str] = field(default_factory=dict)  # these two as in its metrics.json
+    device: str | None = None
     # The rest stay out of results.json.
     hits: str = field(default="", repr=False)  # "1" for each test photo that it gets right
     labels: list[int] = field(default_factory=list, repr=False)
@@ -83,6 +85,7 @@ class SummaryRow:
     tuning_seconds: float = 0.0
     chosen: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    sd: float | None = None  # of the seeds' scores
 
 
 def summarise(
@@ -103,6 +106,19 @@ def summarise(
         direction = "better" if (rows[index].difference or 0) > 0 else "worse"
         rows[index] = replace(rows[index], p=p, verdict=direction if p < ALPHA else "within noise")
     return rows
+
+
+def provenance(records: Sequence[Any]) -> dict[str, Any]:
+    """The `versions` and `device` of cells or trials. Where they differ, each is listed."""
+
+    def listed(values: Iterable[str | None]) -> str:
+        return "; ".join(dict.fromkeys(filter(None, values)))
+
+    packages = dict.fromkeys(name for record in records for name in record.versions)
+    return {
+        "versions": {name: listed(r.versions.get(name) for r in records) for name in packages},
+        "device": listed(record.device for record in records) or None,
+    }
 
 
 def paired(
@@ -140,13 +156,15 @@ def _row(results: list[CellResult], baseline: list[CellResult], metric: str) -> 
     )
     if not scored:
         return row
-    mean, margin = interval([result.score(metric=metric) for result in scored])
+    scores = [result.score(metric=metric) for result in scored]
+    mean, margin = interval(scores)
     seconds = fmean(result.seconds for result in scored)
     usual = [result.seconds for result in baseline if result.test]
     row = replace(
         row,
         mean=mean,
         margin=margin,
+        sd=sample_sd(scores),
         seconds=seconds,
         cost=seconds / fmean(usual) if usual else None,
         extra={name: _extra(scored, name) for name in scored[0].extra},
