@@ -11,7 +11,7 @@ from tests.support import SOURCE_CLASSES, tiny_net, tiny_task
 @pytest.fixture
 def method(monkeypatch):
     monkeypatch.setattr(co_tuning, "CHUNK", 2)
-    method = CoTuning(tiny_net(), CoTuningOptions(), tiny_task(photos=5)).eval()
+    method = CoTuning(tiny_net(), CoTuningOptions(weight=2.3), tiny_task(photos=5)).eval()
     method.source_head.weight.data *= 30  # so that photos differ in their predictions
     method.setup()
     return method
@@ -59,6 +59,19 @@ def test_the_source_head_is_a_copy_at_the_backbone_s_rate_and_is_not_shipped(met
     assert method.source_head is not method.net.backbone.source_head
     assert set(method.head_rate_parameters()) == set(method.net.head.parameters())
     assert method.net.state_dict().keys() == tiny_net().state_dict().keys()
+
+
+@pytest.mark.parametrize(("ratio", "weight"), [(10, 0.23), (0.5, 2.3), (0, 2.3)])
+def test_the_default_weight_makes_up_for_a_larger_source_head(ratio, weight):
+    net, task = tiny_net(), tiny_task()
+    rows = net.backbone.source_head.weight.data
+    rows *= ratio * net.head.weight.norm(dim=1).mean().item() / rows.norm(dim=1, keepdim=True)
+    terms = []
+    for options in (CoTuningOptions(), CoTuningOptions(weight=1)):
+        method = CoTuning(net, options, task).eval()
+        method.setup()
+        terms.append(method(next(task.train.batches(4)))["source"])
+    torch.testing.assert_close(terms[0], weight * terms[1])
 
 
 def test_weights_without_a_classifier_are_refused():

@@ -203,7 +203,8 @@ def test_validation_is_deterministic_and_scores_both_heads():
 
 
 def test_a_queue_too_large_for_memory_is_refused():
-    task, options = replace(tiny_task(), classes=2000), ConceptTuningRare.Options(image_weight=0)
+    task = replace(tiny_task(), classes=2000)
+    options = ConceptTuningRare.Options(image_weight=0, keys=40)
     with pytest.raises(FieldmarkError, match="Lower the option keys"):
         ConceptTuningRare(tiny_net(), options, task)
 
@@ -251,3 +252,77 @@ def test_the_patch_term_matches_a_loop(channels):
     slow, fast = 0.5 * torch.stack(losses).mean(), method(batch)["patch"]
     assert_close(fast, slow, atol=1e-4, rtol=1e-3)
     assert_close(gradients(fast, net.backbone), gradients(slow, net.backbone), atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("steps", "classes", "batch_size", "options", "keys", "ramp"),
+    [
+        (5, 1000, 16, {}, 1, 0),
+        (104, 50, 16, {}, 3, 10),
+        (200, 50, 16, {}, 6, 20),
+        (2000, 50, 16, {}, 40, 50),
+        (20_000, 200, 48, {}, 40, 50),
+        (200, 50, 16, {"key_momentum": 1}, 40, 20),
+        (200, 50, 16, {"keys": 70, "contrast_ramp": 0}, 70, 0),
+    ],
+)
+def test_the_queue_and_the_ramp_follow_the_run(steps, classes, batch_size, options, keys, ramp):
+    sizes = {"classes": classes, "batch_size": batch_size, "epochs": 1, "steps_per_epoch": steps}
+    task, options = replace(tiny_task(), **sizes), ConceptTuningRare.Options(**options)
+    assert options.queue(task, 1).keys.shape == (classes, keys, 1)
+    assert options.ramp_for(task) == ramp
+
+
+@pytest.mark.parametrize("queue_init", ["probe", "empty", "random"])
+@pytest.mark.parametrize("kind", [BiTuning, ConceptTuningRare, ConceptTuning])
+def test_only_the_probe_start_fits_the_heads(kind, queue_init):
+    method = build(kind, "vit", queue_init=queue_init).eval()
+    before, photos = deepcopy(method), method.task.train
+    method.setup()
+    if queue_init != "probe":
+        assert_close(method.state_dict(), before.state_dict(), atol=0, rtol=0)
+        return
+    assert_close(method.net.backbone.state_dict(), before.net.backbone.state_dict(), atol=0, rtol=0)
+    heads = method.validation_logits(photos.images)
+    if kind is not BiTuning:
+        heads["key"] = method.key_encoder(photos.images)
+    assert all(cross_entropy(logits, photos.labels) < 0.1 for logits in heads.values())
+
+
+def test_enqueue_first_contrasts_the_classifier_with_the_batchs_own_keys():
+    method = build(BiTuning, "vit", queue_init="random", enqueue_first=True)
+    batch, net = batch_for(method), method.net
+    loss = method(batch)["classifier"]
+    extended = normalize(torch.cat([net.backbone(batch.images), torch.ones(4, 1)], 1))
+    anchors = normalize(torch.cat([net.head.weight, net.head.bias[:, None]], 1))[batch.labels]
+    assert_close(loss, slow_contrast(anchors, extended, method.feature_queue.keys, batch.labels))
+    assert method.feature_queue.written.tolist() == [4, 3, 3]
+
+
+def test_separate_patch_batches_have_their_own_statistics():
+    method = build(ConceptTuningRare, image_weight=0, patches=2, patch_batches="separate")
+    key_net, batch = deepcopy(method.key_encoder.module), batch_for(method, 3, 64)
+    method(batch)
+    crops = method.cut_patches(key_net, batch.views[-1], batch.labels)
+    for nth in range(2):
+        expected = normalize(key_net(crops[:, nth]))
+        assert_close(method.patch_queue.keys[:, 0, nth], expected, atol=1e-3, rtol=0)
+
+
+def test_predicting_from_the_backbone_saves_the_class_tokens_head_and_trains_alike():
+    usual, kept = (
+        build(ConceptTuning, "vit", bottleneck=8, predict_from=source)
+        for source in ("bottleneck", "backbone")
+    )
+    batch, terms = batch_for(usual), []
+    for method in (usual, kept):
+        torch.manual_seed(2)
+        terms.append(method(batch))
+    terms[0] |= {"bottleneck_ce": terms[0]["ce"], "ce": terms[0]["plain_ce"]}
+    del terms[0]["plain_ce"]
+    assert_close(*terms)
+    assert_close(kept.net.state_dict(), tiny_net("vit").state_dict())
+    heads = usual.eval().validation_logits(batch.images)
+    expected = {"net": heads["plain"], "bottleneck": heads["net"]}
+    assert_close(kept.eval().validation_logits(batch.images), expected)
+    assert len([*kept.head_rate_parameters()]) == len([*usual.head_rate_parameters()])

@@ -43,7 +43,9 @@ def test_the_neck_starts_by_keeping_the_pooled_features_geometry(merge):
     assert_close(deviation, torch.full((3, 12), 0.0067153))  # softplus(-5)
 
 
-@pytest.mark.parametrize("changes", [{}, {"merge": "sum"}, {"position": False}, {"channel": False}])
+@pytest.mark.parametrize(
+    "changes", [{}, {"merge": "sum"}, {"position": False}, {"channel": False}, {"damped": False}]
+)
 def test_the_config_rebuilds_the_neck(changes):
     neck, features = FrontDoor(8, 4, 6, **changes), torch.randn(2, 8, 3, 3)
     for parameter in neck.parameters():
@@ -66,6 +68,15 @@ def test_a_short_run_learns_at_a_linear_heads_high_rate(merge):
         nn.functional.cross_entropy(model(features[rows]), labels[rows]).backward()
         optimiser.step()
     assert (model(features).argmax(1) == labels).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("merge", ["concat", "sum"])
+def test_an_undamped_neck_is_made_of_plain_layers(merge):
+    neck, features = FrontDoor(8, 4, 6, merge, damped=False), torch.randn(2, 8, 3, 3)
+    pooled = features.mean((2, 3))
+    merged = 2 * pooled if merge == "sum" else neck.hidden(pooled.repeat(1, 2)).relu()
+    assert_close(neck(features), neck.mean(merged))
+    assert "damped" not in FrontDoor(8).config  # or the first release could not load the model
 
 
 def test_the_kl_matches_torch_distributions():

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from fieldmark.algorithms.base import Batch, Method, Task
+from fieldmark.algorithms.probe import L2_WITHOUT_VALIDATION, Probe, ProbeOptions
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.net import Net
 from fieldmark.options import option
@@ -18,6 +19,7 @@ from fieldmark.parts.contrast import l2_normalise, queue_contrast
 from fieldmark.parts.copies import ModelEma, default_momentum
 
 MAX_QUEUE_BYTES = 2**32
+PUBLISHED_KEYS = 40
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,30 +27,55 @@ class KeyOptions:
     """The options of a momentum key encoder and its queues, which Concept-Tuning shares."""
 
     temperature: float = option(0.07, "Divides the similarities in a contrast.", above=0)
-    keys: int = option(40, "Keys queued for each class.", at_least=1)
+    keys: int | None = option(
+        None,
+        "Keys queued for each class. None: those of the last 1 / (1 - momentum) steps, at most 40.",
+        at_least=1,
+    )
     key_momentum: float | None = option(
         None,
         "The key encoder's momentum. None: 1 - 10 / steps, kept within 0.9 and 0.999.",
         at_least=0,
         at_most=1,
     )
-    queue_init: Literal["empty", "random"] = option(
-        "empty", "Ignore slots until they are written, or start from random keys as published."
+    queue_init: Literal["probe", "empty", "random"] = option(
+        "probe",
+        "probe: empty queues, and a head that starts as a linear probe; empty: empty queues and a "
+        "random head; random: random keys and a random head, as published.",
     )
 
-    def key_encoder(self, net: Net, task: Task) -> ModelEma[Net]:
+    def momentum_for(self, task: Task) -> float:
         default = default_momentum(task.epochs * task.steps_per_epoch)
-        return ModelEma(net, default if self.key_momentum is None else self.key_momentum)
+        return default if self.key_momentum is None else self.key_momentum
+
+    def keys_for(self, task: Task) -> int:
+        """Keys are comparable only while they come from nearly the same key encoder."""
+        if self.keys is not None:
+            return self.keys
+        drift = 1 - self.momentum_for(task)  # the share of the encoder that a step replaces
+        keys_per_step = task.batch_size / task.classes
+        if keys_per_step >= PUBLISHED_KEYS * drift:
+            return PUBLISHED_KEYS
+        return max(1, round(keys_per_step / drift))
+
+    def key_encoder(self, net: Net, task: Task) -> ModelEma[Net]:
+        return ModelEma(net, self.momentum_for(task))
+
+    def start_head(self, net: Net, task: Task) -> None:
+        """Fit `net.head` on the frozen features, if `queue_init` asks for it."""
+        if self.queue_init == "probe":
+            Probe(net, ProbeOptions(probe_l2=L2_WITHOUT_VALIDATION), task).setup()
 
     def queue(self, task: Task, *shape: int) -> ClassQueue:
-        size = 4 * task.classes * self.keys * prod(shape)
+        keys = self.keys_for(task)
+        size = 4 * task.classes * keys * prod(shape)
         if size > MAX_QUEUE_BYTES:
             raise FieldmarkError(
-                f"A queue of {self.keys:,} keys for each of {task.classes:,} classes would take "
+                f"A queue of {keys:,} keys for each of {task.classes:,} classes would take "
                 f"{size / 2**30:,.1f} GiB, and the limit is {MAX_QUEUE_BYTES // 2**30}. "
                 "Lower the option keys, or choose another --method."
             )
-        return ClassQueue(task.classes, self.keys, *shape, random=self.queue_init == "random")
+        return ClassQueue(task.classes, keys, *shape, random=self.queue_init == "random")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +85,11 @@ class BiTuningOptions(KeyOptions):
         "both", "Which of the two contrasts to use."
     )
     projection: int = option(128, "The projector's output size.", at_least=1)
+    enqueue_first: bool = option(
+        False,
+        "Queue a batch's keys before the classifier's contrast, as the released code does.",
+        legacy=False,
+    )
 
 
 class BiTuning(Method):
@@ -82,6 +114,10 @@ class BiTuning(Method):
         if options.contrasts != "projector":
             self.feature_queue = options.queue(task, net.backbone.dim + 1)
 
+    def setup(self) -> None:
+        if self.options.contrast_weight:
+            self.options.start_head(self.net, self.task)  # its rows are the anchors
+
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         options, labels = self.options, batch.labels
         features = self.net.features(batch.images)
@@ -100,9 +136,12 @@ class BiTuning(Method):
             head = self.net.head
             bias = head.weight.new_zeros(head.out_features) if head.bias is None else head.bias
             anchors = l2_normalise(torch.cat([head.weight, bias[:, None]], 1).detach()[labels])
-            own = _with_bias_input(features)
+            own, keys = _with_bias_input(features), _with_bias_input(key_features)
+            if options.enqueue_first:
+                self.feature_queue.push(keys, labels)
             terms["classifier"] = self._contrast(anchors, own, self.feature_queue, labels)
-            self.feature_queue.push(_with_bias_input(key_features), labels)
+            if not options.enqueue_first:
+                self.feature_queue.push(keys, labels)
         return terms
 
     def after_step(self) -> None:

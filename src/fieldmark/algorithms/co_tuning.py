@@ -16,11 +16,24 @@ from fieldmark.options import option
 from fieldmark.parts.precision import full_precision
 
 CHUNK = 1024  # photos whose source logits are held at once; there may be 21,000 source classes
+PUBLISHED_WEIGHT = 2.3
 
 
 @dataclass(frozen=True, kw_only=True)
 class CoTuningOptions:
-    weight: float = option(2.3, "Weight of the source classifier's loss (lambda).", at_least=0)
+    weight: float | None = option(
+        None,
+        "Weight of the source classifier's loss (lambda). None: 2.3, divided by how many times "
+        "longer its weight rows are than the new head's.",
+        at_least=0,
+    )
+
+
+@torch.no_grad()
+def default_weight(head: nn.Linear, source_head: nn.Linear) -> float:
+    """A head's gradient on the feature grows with its rows, so a large source head would rule."""
+    new, source = (layer.weight.norm(dim=1).mean().item() for layer in (head, source_head))
+    return PUBLISHED_WEIGHT * new / source if source > new else PUBLISHED_WEIGHT
 
 
 @full_precision
@@ -57,6 +70,9 @@ class CoTuning(Method):
             )
         self.source_head = copy.deepcopy(net.backbone.source_head).requires_grad_(True)
         self.register_buffer("relation", torch.zeros(task.classes, self.source_head.out_features))
+        # The new head is seeded, so a resumed run finds the same weight.
+        given = options.weight
+        self.weight = default_weight(net.head, self.source_head) if given is None else given
 
     @torch.no_grad()
     def setup(self) -> None:
@@ -71,7 +87,7 @@ class CoTuning(Method):
         source = cross_entropy(self.source_head(features).float(), self.relation[batch.labels])
         return {
             "ce": self.ce(self.net.head(features), batch.labels),
-            "source": self.options.weight * source,
+            "source": self.weight * source,
         }
 
     def head_rate_parameters(self) -> Iterable[nn.Parameter]:

@@ -26,6 +26,18 @@ class ConceptTuningOptions(RareOptions):
     )
     position_attention: bool = option(True, "Attend over the map's positions.")
     channel_attention: bool = option(True, "Attend over the map's channels.")
+    damped: bool = option(
+        True,
+        "Start the bottleneck as a projection of the feature and slow its layers; false: ordinary "
+        "random layers, as published.",
+        legacy=True,
+    )
+    predict_from: Literal["bottleneck", "backbone"] = option(
+        "bottleneck",
+        "What the saved head reads. backbone: the pooled feature, such as a ViT's class token; "
+        "the bottleneck then serves only in training.",
+        legacy="bottleneck",
+    )
 
 
 class ConceptTuning(ConceptTuningRare):
@@ -41,28 +53,45 @@ class ConceptTuning(ConceptTuningRare):
 
     def __init__(self, net: Net, options: ConceptTuningOptions, task: Task) -> None:
         super().__init__(net, options, task)  # the key encoder copies `net` before it has a neck
-        self.plain_head = net.head
-        net.neck = FrontDoor(
+        neck = FrontDoor(
             net.backbone.map_dim,
             options.bottleneck,
             merge=options.merge,
             position=options.position_attention,
             channel=options.channel_attention,
+            damped=options.damped,
         )
-        net.head = nn.Linear(options.bottleneck, task.classes)
+        code_head = nn.Linear(options.bottleneck, task.classes)
+        # Only `net` is saved, so it takes the layers that predict and the method keeps the others.
+        if options.predict_from == "bottleneck":
+            self.plain_head, net.neck, net.head = net.head, neck, code_head
+        else:
+            self.neck, self.code_head = neck, code_head
 
     def plain_net(self) -> Net:
-        return Net(self.net.backbone, self.plain_head)
+        return self.net if self.net.neck is None else Net(self.net.backbone, self.plain_head)
+
+    def bottleneck_net(self) -> Net:
+        """The backbone with the attention, the bottleneck and the head on its code."""
+        if self.net.neck is None:
+            return Net(self.net.backbone, self.code_head, self.neck)
+        return self.net
+
+    def start_heads(self) -> None:
+        super().start_heads()
+        self.options.start_head(self.bottleneck_net(), self.task)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        assert self.net.neck is not None
+        bottleneck = self.bottleneck_net()
+        assert bottleneck.neck is not None
         features, pooled = self.net.backbone.encode(batch.images)
-        logits = self.plain_head(pooled)
-        mean, deviation = self.net.neck.distribution(features)
+        logits = self.plain_net().head(pooled)
+        mean, deviation = bottleneck.neck.distribution(features)
         code = mean + deviation * torch.randn_like(deviation)
+        saved, name, other = self._saved_first(logits, bottleneck.head(code))
         terms = {
-            "ce": self.ce(self.net.head(code), batch.labels),
-            "plain_ce": cross_entropy(logits.float(), batch.labels),
+            "ce": self.ce(saved, batch.labels),
+            f"{name}_ce": cross_entropy(other.float(), batch.labels),
         }
         if self.options.kl_weight:
             spread = deviation.exp() if self.options.ib_kl == "released" else deviation
@@ -70,6 +99,13 @@ class ConceptTuning(ConceptTuningRare):
         return terms | self.contrasts(batch, logits)
 
     def validation_logits(self, images: Tensor) -> dict[str, Tensor]:
-        assert self.net.neck is not None
+        bottleneck = self.bottleneck_net()
+        assert bottleneck.neck is not None
         features, pooled = self.net.backbone.encode(images)
-        return {"net": self.net.head(self.net.neck(features)), "plain": self.plain_head(pooled)}
+        coded = bottleneck.head(bottleneck.neck(features))
+        saved, name, other = self._saved_first(self.plain_net().head(pooled), coded)
+        return {"net": saved, name: other}
+
+    def _saved_first(self, plain: Tensor, coded: Tensor) -> tuple[Tensor, str, Tensor]:
+        """The saved head's logits, then the other head's name and logits."""
+        return (plain, "bottleneck", coded) if self.net.neck is None else (coded, "plain", plain)

@@ -18,14 +18,18 @@ from fieldmark.parts.copies import untracked_statistics
 from fieldmark.parts.patch_matcher import PatchMatcher
 
 PATCH_VIEW_AREA = 0.5  # the views that patches are cut from show at least half of the photo
+MAX_RAMP = 50
 
 
 @dataclass(frozen=True, kw_only=True)
 class RareOptions(KeyOptions):
     image_weight: float = option(1.0, "Weight of the contrast of whole images.", at_least=0)
     patch_weight: float = option(1.0, "Weight of the contrast of patches (alpha).", at_least=0)
-    contrast_ramp: int = option(
-        50, "Steps over which both weights rise from 0; 0: none, as published.", at_least=0
+    contrast_ramp: int | None = option(
+        None,
+        "Steps over which both weights rise from 0; 0: no ramp, as published. None: a tenth of "
+        "the run, at most 50.",
+        at_least=0,
     )
     patches: int = option(9, "Patches cut from each image.", at_least=1, at_most=32)
     patch_size: int = option(
@@ -36,12 +40,23 @@ class RareOptions(KeyOptions):
         "Cut patches at the channels that least separate a class from its rival, or at bands "
         "spread over all channels, as the released code does.",
     )
+    patch_batches: Literal["joint", "separate"] = option(
+        "joint",
+        "Encode all patches in one pass, or each image's nth patch in the nth pass, as the "
+        "released code does. Only batch norm tells them apart.",
+        legacy="joint",
+    )
     match: Literal["pairs", "emd"] = option(
         "pairs", "A key gives its best matched pairs of patches, or one earth mover's similarity."
     )
     negative_classes: int = option(100, "Wrong classes whose patches are negatives.", at_least=1)
     sinkhorn_epsilon: float = option(0.01, "The transport plan's entropy weight.", at_least=1e-4)
     sinkhorn_iterations: int = option(200, "The most iterations for one plan.", at_least=1)
+
+    def ramp_for(self, task: Task) -> int:
+        """By default it ends with the learning rates' usual warm-up, before they start to fall."""
+        default = min(MAX_RAMP, task.epochs * task.steps_per_epoch // 10)
+        return default if self.contrast_ramp is None else self.contrast_ramp
 
 
 class ConceptTuningRare(Method):
@@ -79,6 +94,16 @@ class ConceptTuningRare(Method):
         if options.image_weight or options.patch_weight:
             self.key_encoder = options.key_encoder(net, task)
 
+    def setup(self) -> None:
+        if self.options.image_weight or self.options.patch_weight:
+            self.start_heads()
+
+    def start_heads(self) -> None:
+        """The keys are logits, so they mean something only once the head does."""
+        net = self.plain_net()
+        self.options.start_head(net, self.task)
+        self.key_encoder.module.head.load_state_dict(net.head.state_dict())
+
     def plain_net(self) -> Net:
         """The backbone with the head on its pooled feature: the query encoder."""
         return self.net
@@ -95,8 +120,9 @@ class ConceptTuningRare(Method):
         if self.options.patch_weight:
             terms["patch"] = self.options.patch_weight * self._patch_contrast(batch, logits)
         # The contrasts act on logits and outweigh cross-entropy. At full weight from the first
-        # step they would lock in the random head's initial logits, so they are ramped up.
-        ramp = ((self.steps_taken + 1) / max(1, self.options.contrast_ramp)).clamp_max(1).square()
+        # step they would lock in the head's initial logits, so they are ramped up.
+        steps = max(1, self.options.ramp_for(self.task))
+        ramp = ((self.steps_taken + 1) / steps).clamp_max(1).square()
         return {name: ramp * term for name, term in terms.items()}
 
     def after_step(self) -> None:
@@ -116,8 +142,8 @@ class ConceptTuningRare(Method):
         query_view, key_view = batch.views[-2:]
         chooser = query_net if self.options.channels == "supplement" else key_net
         with untracked_statistics(self):
-            own = _embed(key_net, self.cut_patches(key_net, key_view, batch.labels))
-            queries = _embed(query_net, self.cut_patches(chooser, query_view, batch.labels))
+            own = self._embed(key_net, self.cut_patches(key_net, key_view, batch.labels))
+            queries = self._embed(query_net, self.cut_patches(chooser, query_view, batch.labels))
         keys, filled = self.patch_queue.read()
         self.patch_queue.push(own, batch.labels)
         return self.matcher.loss(queries, own, keys, filled, batch.labels, logits)
@@ -137,6 +163,11 @@ class ConceptTuningRare(Method):
         resized = interpolate(crops.flatten(0, 1), images.shape[2:], mode="bilinear")
         return resized.unflatten(0, crops.shape[:2])
 
+    def _embed(self, net: Net, crops: Tensor) -> Tensor:
+        if self.options.patch_batches == "joint":
+            return _unit_logits(net, crops)
+        return torch.cat([_unit_logits(net, nth) for nth in crops.split(1, dim=1)], 1)
+
 
 @torch.no_grad()
 def channel_gaps(net: Net, images: Tensor, labels: Tensor, rivals: int) -> tuple[Tensor, Tensor]:
@@ -155,7 +186,7 @@ def channel_gaps(net: Net, images: Tensor, labels: Tensor, rivals: int) -> tuple
     return to_map(activation.detach()), to_map(gradient).float().mean((2, 3))
 
 
-def _embed(net: Net, crops: Tensor) -> Tensor:
+def _unit_logits(net: Net, crops: Tensor) -> Tensor:
     """(B, n, 3, s, s) -> (B, n, C), unit logits. Their gradient reaches the backbone only."""
     features = net.backbone(crops.flatten(0, 1).contiguous(memory_format=torch.channels_last))
     bias = None if net.head.bias is None else net.head.bias.detach()

@@ -60,17 +60,25 @@ _PROBES: dict[str, Mapping[str, Any]] = {
     "lp-ft": _PROBE,
     "protoreg-lp": {**_PROBE, "probe_patience": 1},
 }
-# A method's own defaults suit short runs; these are the published ones.
-_QUEUES = {"queue_init": "random"}
+# By default these options follow the run. Release 0.1.0 had the fixed values here.
+FIXED_OPTIONS: dict[str, Mapping[str, Any]] = {
+    "co-tuning": {"weight": 2.3},
+    "bi-tuning": {"keys": 40, "queue_init": "empty"},
+    "concept-tuning-rare": {"keys": 40, "queue_init": "empty", "contrast_ramp": 50},
+    "concept-tuning": {"keys": 40, "queue_init": "empty", "contrast_ramp": 50},
+}
+# The published values.
+_QUEUES = {"keys": 40, "queue_init": "random"}
 _CONTRASTS = {**_QUEUES, "contrast_ramp": 0}
 _METHODS: dict[str, Mapping[str, Any]] = _PROBES | {
+    "co-tuning": {"weight": 2.3},
     "bi-tuning": _QUEUES,
     "concept-tuning-rare": _CONTRASTS,
     "concept-tuning": _CONTRASTS,
 }
 
 NAMED = {
-    "protoreg-paper": Recipe(_PROTOREG, _PROBES),
+    "protoreg-paper": Recipe(_PROTOREG, _PROBES | FIXED_OPTIONS),
     "concept-tuning-paper": Recipe(_CONCEPT_TUNING | _STEPPED, _METHODS),
     "concept-tuning-paper-cars": Recipe(_CONCEPT_TUNING | _COSINE, _METHODS),
     "concept-tuning-paper-cifar": Recipe(_CONCEPT_TUNING | _COSINE | _CIFAR, _METHODS),

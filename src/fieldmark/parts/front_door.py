@@ -45,6 +45,7 @@ class FrontDoor(nn.Module):
     """Map (B, dim, h, w) to the mean (B, out) of a Gaussian code. `config` rebuilds the module.
 
     The paper derives it from the front-door adjustment of causal inference, hence the name.
+    Unless it is `damped`, its layers are ordinary ones with PyTorch's initialisation.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class FrontDoor(nn.Module):
         merge: str = "concat",
         position: bool = True,
         channel: bool = True,
+        damped: bool = True,
     ) -> None:
         super().__init__()
         if merge not in ("concat", "sum"):
@@ -74,7 +76,12 @@ class FrontDoor(nn.Module):
         self.hidden = nn.Linear(2 * dim, hidden) if merge == "concat" else None
         self.mean = nn.Linear(dim if self.hidden is None else hidden, out)
         self.spread = nn.Linear(self.mean.in_features, out)  # the std, before its softplus
-        self._start_as_projection()
+        self.damping = _DAMPING if damped else 1
+        self.sum_divisor = 2 * _DAMPING if damped else 1
+        if damped:
+            self._start_as_projection()
+        else:
+            self.config["damped"] = False  # only then, so that older readers can load the rest
 
     def forward(self, features: Tensor) -> Tensor:
         return self.mean(self._merged(features))
@@ -89,8 +96,9 @@ class FrontDoor(nn.Module):
         by_position = positions.mean(2) if self.position is None else self.position(positions)
         by_channel = positions.mean(2) if self.channel is None else self.channel(positions)
         if self.hidden is None:
-            return (by_position + by_channel) / (2 * _DAMPING)
-        return self.hidden(torch.cat([by_position, by_channel], 1) / _DAMPING).relu() / _DAMPING
+            return (by_position + by_channel) / self.sum_divisor
+        joined = torch.cat([by_position, by_channel], 1)
+        return self.hidden(joined / self.damping).relu() / self.damping
 
     @torch.no_grad()
     def _start_as_projection(self) -> None:
