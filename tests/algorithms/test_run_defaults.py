@@ -40,3 +40,19 @@ def test_concept_tunings_other_heads_are_saved_whole(options, photos, tiny, tmp_
     neck = fieldmark.load(run).bundle.net.neck
     assert neck is None if "predict_from" in options else neck.damping == 1
     assert run.metrics["val"]["top1"] == run.history[run.metrics["kept_epoch"] - 1]["val_top1"]
+
+
+def test_a_run_with_the_former_defaults_resumes_by_its_own_call(photos, tiny, tmp_path, interrupt):
+    settings = tiny["cnn"] | {"method": "bi-tuning"}
+    interrupt(5)
+    with pytest.raises(KeyboardInterrupt):
+        fieldmark.train(photos, tmp_path, **settings, **FIXED_OPTIONS["bi-tuning"])
+    assert fieldmark.train(photos, tmp_path, **settings).config["options"]["keys"] == 40
+    again = fieldmark.train(photos, tmp_path, overwrite=True, **settings)
+    assert again.config["options"]["queue_init"] == "probe"
+
+
+def test_a_step_of_auto_keeps_the_former_defaults_unless_it_names_others():
+    config = resolve({"data": "photos", "backbone": "resnet18"})
+    options = config.for_stage("concept-tuning", {"contrast_ramp": "none"}).options
+    assert (options.keys, options.contrast_ramp) == (40, None)

@@ -14,7 +14,7 @@ from fieldmark.algorithms.registry import BUILT_IN, find_method, lora_conflict
 from fieldmark.config.auto import AUTO, AUTO_DEFAULTS, PLANNED, TEXT_BACKBONE, AutoOptions, is_auto
 from fieldmark.config.overrides import SETTINGS, split_overrides
 from fieldmark.config.own_transform import load_transform, transform_file, transform_location
-from fieldmark.config.recipes import named_recipe
+from fieldmark.config.recipes import FIXED_OPTIONS, named_recipe
 from fieldmark.config.settings import (
     SECTIONS,
     DataConfig,
@@ -105,7 +105,9 @@ class RunConfig:
             shared = {k: v for k, v in shared.items() if k not in ("adapter", *_LORA)}
         if self.options.backbones:
             shared.setdefault("backbone", self.model.backbone)
-        stage = resolve({**AUTO_DEFAULTS, **shared, "method": method, **settings})
+        # A stored plan lists only what differs from the first release's defaults.
+        fixed = FIXED_OPTIONS.get(normalise_name(method), {})
+        stage = resolve({**AUTO_DEFAULTS, **fixed, **shared, "method": method, **settings})
         # At the run's own size if that is enough, so that no photo is decoded a second time.
         side = max(stage.preprocessing.size, self.preprocessing.decode_side)
         return stage if "decode_side" in stage.explicit else stage.updated(decode_side=side)

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from fieldmark.algorithms.base import Method
 from fieldmark.config.overrides import merge_overrides
-from fieldmark.config.run_config import resolve
+from fieldmark.config.recipes import FIXED_OPTIONS
+from fieldmark.config.run_config import RunConfig, resolve
 from fieldmark.errors import FieldmarkError
 from fieldmark.progress import Callback
 from fieldmark.runs.files import user_path
+from fieldmark.runs.folder import IDENTITY, read_record
 from fieldmark.runs.run import Run
 from fieldmark.training.job import TrainingJob
 
@@ -63,7 +66,21 @@ def train(
     flags = {"data": data, "classes": classes, "method": method, "backbone": backbone, **settings}
     overrides = merge_overrides(None if config is None else user_path(config), flags)
     callbacks = [each for each in (on_epoch and _OnEpoch(on_epoch), callback) if each]
-    return TrainingJob(resolve(overrides), user_path(out), overwrite, quiet, callbacks).run()
+    resolved, folder = resolve(overrides), user_path(out)
+    if not overwrite:
+        resolved = _with_former_defaults(resolved, folder)
+    return TrainingJob(resolved, folder, overwrite, quiet, callbacks).run()
+
+
+def _with_former_defaults(config: RunConfig, folder: Path) -> RunConfig:
+    """The call that began a run still names it, though some of its defaults have changed since."""
+    former = FIXED_OPTIONS.get(config.general.method, {})
+    if not (former and (folder / IDENTITY).is_file()):
+        return config
+    stored = read_record(folder / IDENTITY).get("identity", {})
+    unset = {key: value for key, value in former.items() if key not in config.explicit}
+    is_former = all(stored.get(f"options.{key}") == value for key, value in unset.items())
+    return config.updated(**unset) if is_former else config
 
 
 @dataclass
