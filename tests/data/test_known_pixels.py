@@ -66,6 +66,14 @@ def test_deep_colour_tiff(tmp_path, white, order, deflate, planar):
     assert_shows(tmp_path / "a.tif", COLOURS * 255)
 
 
+@pytest.mark.parametrize("hot", [4095, 4096, 65535])
+def test_a_hot_pixel_leaves_deep_colour_as_bright(tmp_path, hot):
+    values, expected = COLOURS * 4095, COLOURS * 255
+    values[0, 0], expected[0, 0] = hot, 255
+    (tmp_path / "a.png").write_bytes(deep_png(values.round()))
+    assert_shows(tmp_path / "a.png", expected)
+
+
 @pytest.mark.parametrize("kind", ["PNG", "TIFF"])
 def test_a_dark_photo_of_8_bits_stays_dark(tmp_path, kind):
     dark = (COLOURS * 15).astype(np.uint8)

@@ -1,10 +1,12 @@
 """Brings any depth, transparency and colour space to 8-bit sRGB."""
 
 import io
+import math
 import re
 import sys
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,9 @@ from PIL.TiffImagePlugin import BITSPERSAMPLE, TiffImageFile
 
 from fieldmark.errors import FieldmarkError
 
-# Cameras store 12 bits in 16 without saying so. White is the first level that no value exceeds.
+# Cameras store 12 bits in 16 without saying so. White is the first level that the highlights fit.
 _WHITE_LEVELS = (255, 4095, 65535)
+_OUTLIERS = 0.001  # the share of pixels, such as hot ones and glints, that may exceed that level
 
 _DEEP = re.compile(r"(RGB[AX]?|[RGBA]);16[BLN]")  # Pillow's raw modes; the letter is the byte order
 _OPPOSITE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
@@ -24,16 +27,32 @@ _OPPOSITE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" els
 def to_uint8(values: NDArray[Any]) -> NDArray[np.uint8]:
     """Scale the values so that their white level becomes 255."""
     if values.ndim == 3 and values.shape[2] == 4:  # scale alpha apart: its bit depth may differ
-        return np.dstack([to_uint8(values[..., :3]), to_uint8(values[..., 3])])
+        return np.dstack([to_uint8(values[..., :3]), _scale(values[..., 3], values[..., 3].max())])
+    return _scale(values, _highlights(values))
+
+
+def _highlights(values: NDArray[Any]) -> float:
+    """The highest value, apart from the brightest pixel and the other outliers."""
+    pixels = (values.max(2) if values.ndim == 3 else values).ravel()
+    rank = max(0, len(pixels) - 1 - math.ceil(_OUTLIERS * len(pixels)))
+    return float(np.partition(pixels, rank)[rank])
+
+
+def _scale(values: NDArray[Any], highlights: float) -> NDArray[np.uint8]:
     low, high = float(values.min()), float(values.max())
     if not (low >= 0 and high <= _WHITE_LEVELS[-1]):
         raise FieldmarkError(
             "its values are not all between 0 and 65535; save it with 8 or 16 bits"
         )
     whites = (1, *_WHITE_LEVELS) if values.dtype.kind == "f" else _WHITE_LEVELS
+    white: float = whites[0]
+    for level, above in pairwise(whites):
+        # From a level to twice that, white rises gradually, so that like photos stay alike.
+        if highlights > level:
+            white = level * (above / level) ** min(1, math.log2(highlights / level))
     scaled = values.astype(np.float32)
-    scaled *= 255 / next(white for white in whites if high <= white)
-    return np.rint(scaled, out=scaled).astype(np.uint8)
+    scaled *= 255 / white
+    return np.rint(scaled, out=scaled).clip(max=255, out=scaled).astype(np.uint8)
 
 
 def flatten(image: Image.Image) -> Image.Image:
@@ -79,7 +98,7 @@ def load_pixels(image: Image.Image, reopen: Callable[[], Image.Image]) -> None:
     """Load the image. Pillow keeps the upper 8 of 16 bits a colour, too few if only 12 are used."""
     is_deep = image.format in ("PNG", "TIFF") and _select_byte(image, lower=False)
     image.load()
-    if not is_deep or np.max(image.getextrema()[:3]) > 15:  # a value of 4,096 or more
+    if not is_deep or 256 * _highlights(np.asarray(image)[..., :3]) >= 2 * _WHITE_LEVELS[1]:
         return
     with reopen() as again:
         _select_byte(again, lower=True)
