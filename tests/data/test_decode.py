@@ -231,3 +231,47 @@ def test_public_camera_files(public_data, name, size):
     image = decode(public_data / "formats" / name, 48)
     assert (image.mode, image.size) == ("RGB", size)
     assert np.asarray(image).std() > 10
+
+
+@given(st.sampled_from([200, 3000, 4095, 40_000]), st.integers(0, 65535), st.sampled_from([1, 3]))
+def test_the_brightest_pixel_does_not_change_the_others(peak, brightest, channels):
+    values = (SCENE[..., :channels] / SCENE[..., :channels].max() * peak).astype(np.uint16)
+    before = np.asarray(decode(values))
+    values[5, 5] = max(peak, brightest)
+    after = np.asarray(decode(values))
+    assert np.argwhere((before != after).any(2)).tolist() in ([], [[5, 5]])
+    assert (after[5, 5] >= before[5, 5]).all()
+
+
+@pytest.mark.parametrize("peak", [255, 510, 4095, 6000, 8190])
+def test_brightness_does_not_jump_at_any_level(peak):
+    one, other = (np.linspace(0, top, 1024).reshape(32, 32) for top in (peak, 1.01 * peak))
+    assert distance(decode(one.astype(np.uint16)), decode(other.astype(np.uint16))) < 4
+
+
+@pytest.fixture(scope="module")
+def tiled_heic():
+    pillow_heif, buffer = pytest.importorskip("pillow_heif"), io.BytesIO()
+    pixels = np.random.default_rng(0).integers(0, 256, (128, 128, 3), np.uint8)
+    pillow_heif.from_pillow(Image.fromarray(pixels)).save(buffer, quality=20, tile_size=64)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("open_ended", [False, True])
+def test_a_heic_is_refused_wherever_it_is_cut(file, tiled_heic, open_ended):
+    at = tiled_heic.index(b"mdat") - 4
+    # A box of size 0 runs to the file's end, wherever that is.
+    content = tiled_heic[:at] + bytes(4) + tiled_heic[at + 4 :] if open_ended else tiled_heic
+    assert decode(file(content)).size == decode(file(content + bytes(16))).size == (128, 128)
+    for length in (at, at + 4, *range(len(content) - 1, 12, -len(content) // 20)):
+        with pytest.raises(UnreadablePhoto, match="cut short"):
+            decode(file(content[:length]))
+
+
+@pytest.mark.parametrize("name", ["heif/arrow.heic", "avif/kimono.avif"])
+def test_public_files_are_refused_when_cut(public_data, file, name):
+    pytest.importorskip("pillow_heif")
+    content = (public_data / "formats" / name).read_bytes()
+    for length in (len(content) // 2, len(content) - 1):
+        with pytest.raises(UnreadablePhoto, match="damaged"):
+            decode(file(content[:length]))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fieldmark.data.colour import flatten, load_pixels, to_srgb, to_uint8
+from fieldmark.data.heif import missing_bytes
 from fieldmark.errors import FieldmarkError
 
 MAX_PIXELS = 120_000_000
@@ -97,6 +98,8 @@ def _open(path: Path) -> Image.Image:
 
 def _from_file(image: Image.Image, path: Path, short_side: int | None) -> Image.Image:
     _check_size(*image.size)
+    if image.format == "HEIF" and (missing := missing_bytes(path)):
+        raise EOFError(f"{missing:,} bytes are missing")
     if image.format not in ("JPEG", "MPO"):
         load_pixels(image, lambda: _open(path))  # loading can change image.size
         return _convert(image, _target_size(image.size, short_side))
