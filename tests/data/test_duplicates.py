@@ -10,8 +10,9 @@ from PIL import Image, ImageDraw
 
 import fieldmark
 from fieldmark.data.dataset import Dataset, Sample
-from fieldmark.data.duplicates import DuplicateSet, close_rows, grouped, join_duplicates
+from fieldmark.data.duplicates import DuplicateSet, grouped, join_duplicates
 from fieldmark.data.layouts import read_dataset
+from fieldmark.data.legacy_duplicates import close_rows
 from fieldmark.data.splits import make_splits
 from fieldmark.errors import FieldmarkError
 from fieldmark.features.survey import survey

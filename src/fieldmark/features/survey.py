@@ -8,10 +8,11 @@ import numpy as np
 
 from fieldmark import progress
 from fieldmark.data.digests import FileDigest
-from fieldmark.data.duplicates import Survey, perceptual_hash
+from fieldmark.data.duplicates import Survey
 from fieldmark.data.names import pluralise
 from fieldmark.data.photos import UnreadablePhoto
 from fieldmark.data.threads import batched, prefetch
+from fieldmark.data.thumbnails import HASH_FORMAT, perceptual_hash
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.features.store import FeatureStore, make_key
 from fieldmark.progress import logger
@@ -25,7 +26,7 @@ def survey(root: Path, paths: Sequence[str]) -> Survey:
         def look(path: str) -> dict[bytes, np.ndarray]:
             """Return the entry to store, if it is new."""
             file = FileDigest(root / path)
-            result.digests[path], key = file.hex, make_key("perceptual hash", file.hex)
+            result.digests[path], key = file.hex, make_key("perceptual hash", HASH_FORMAT, file.hex)
             stored = store.get(key)
             try:
                 pixels = perceptual_hash(root / path) if stored is None else stored
