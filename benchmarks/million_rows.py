@@ -2,7 +2,7 @@
 
     python -m benchmarks.million_rows [--rows N]
 
-The table names empty files, since listing opens none. The search gets made-up fingerprints with
+The table names empty files, since listing opens none. The search gets made-up thumbnails with
 1,000 planted copies, at a tenth of the size too, to show how its time grows. Decoding is not timed.
 """
 
@@ -16,11 +16,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from fieldmark.data.duplicates import close_rows
+from benchmarks.made_up_thumbnails import made_up_thumbnails
 from fieldmark.data.layouts import read_dataset
 from fieldmark.data.splits import make_splits
+from fieldmark.data.thumbnails import candidate_pairs
 
 PER_FOLDER, CLASSES, COPIES = 1000, 1000, 1000
 
@@ -54,13 +53,10 @@ def list_and_split(folder: Path) -> dict[str, float]:
 
 
 def search(count: int) -> dict[str, float]:
-    rng = np.random.default_rng(0)
     copies = min(COPIES, count // 2)
-    rows = rng.integers(20, 236, (count, 108), np.uint8)
-    rows[-copies:] = rows[:copies] + rng.integers(-2, 3, (copies, 108))
+    thumbnails = made_up_thumbnails(count, copies, shared=count // 100)
     started = time.perf_counter()
-    pairs = close_rows(rows, 3)
-    found = int((pairs[:, 1] - pairs[:, 0] == count - copies).sum())
+    found = sum(pair.other - pair.one == count - copies for pair in candidate_pairs(*thumbnails))
     return {"photos": count, "seconds": time.perf_counter() - started, "recall": found / copies}
 
 

@@ -2,9 +2,10 @@
 
     python -m benchmarks.planted_faults DATA [--no-doubts]
 
-Copies are scaled to 40-90% and saved at JPEG quality 40-85. A swap gives a photo a random other
-class. Both are drawn from all splits. A pair that was not planted counts as false, though it may
-be a true copy that came with the data, so each is listed.
+Copies are scaled to 40-90% and saved at JPEG quality 40-85. As many again are also mirrored, and as
+many cropped by up to a tenth at each edge. A swap gives a photo a random other class. All are drawn
+from all splits. A pair that was not planted counts as false, though it may be a true copy that came
+with the data, so each is listed.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import time
 from itertools import combinations
 from pathlib import Path
 
-from PIL import Image
+from PIL import Image, ImageOps
 
 import fieldmark
 from benchmarks.results import empty_store, save
@@ -25,23 +26,34 @@ from fieldmark.data.photos import decode
 PLANTED = 30
 
 
-def plant(data: Path, folder: Path, seed: int) -> tuple[set[frozenset[str]], set[str]]:
-    """Write labels.csv and the copies into `folder`; return the pairs and the swapped photos."""
+def plant(data: Path, folder: Path, seed: int) -> tuple[dict[frozenset[str], str], set[str]]:
+    """Write labels.csv and the copies into `folder`; return each pair's kind, and the swaps."""
     dataset, rng = read_dataset(data), random.Random(seed)
     rows = [[str(dataset.root / each.path), each.label, each.split] for each in dataset.samples]
     classes = sorted({label for _, label, _ in rows})
     chosen = rng.sample(rows, 2 * PLANTED)
-    pairs = set()
-    for number, (path, label, split) in enumerate(chosen[:PLANTED]):
+    others = [row for row in rows if row not in chosen]
+    pairs: dict[frozenset[str], str] = {}
+
+    def add_copy(kind: str, path: str, label: str, split: str) -> None:
         photo, scale = decode(path), rng.uniform(0.4, 0.9)
+        if kind == "mirrored":
+            photo = ImageOps.mirror(photo)
+        elif kind == "cropped":
+            photo = ImageOps.crop(photo, tuple(rng.randint(0, n // 10) for n in 2 * photo.size))
         size = round(photo.width * scale), round(photo.height * scale)
         resampling = Image.Resampling[rng.choice(["BILINEAR", "BICUBIC", "LANCZOS"])]
-        copy = folder / f"copy-{number}.jpg"
+        copy = folder / f"copy-{len(pairs)}.jpg"
         photo.resize(size, resampling).save(copy, quality=rng.randint(40, 85))
         rows.append([str(copy), label, split])
-        pairs.add(frozenset((path, str(copy))))
+        pairs[frozenset((path, str(copy)))] = kind
+
+    for row in chosen[:PLANTED]:
+        add_copy("copies", *row)
     for row in chosen[PLANTED:]:
         row[1] = rng.choice([name for name in classes if name != row[1]])
+    for number, row in enumerate(rng.sample(others, 2 * PLANTED)):
+        add_copy("mirrored" if number < PLANTED else "cropped", *row)
     with (folder / "labels.csv").open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([("image", "label", "split"), *rows])
     return pairs, {row[0] for row in chosen[PLANTED:]}
@@ -64,12 +76,13 @@ def main() -> None:
         if finding["kind"] in ("duplicate", "leak", "conflict")
         for pair in combinations(finding["paths"], 2)
     }
+    found = [kind for pair, kind in planted.items() if pair in pairs]
     figures = {
         "photos": sum(result["counts"].values()),
         "seconds": seconds,
         "planted": PLANTED,
-        "copies_found": len(pairs & planted),
-        "false_pairs": sorted(sorted(Path(p).name for p in pair) for pair in pairs - planted),
+        **{f"{kind}_found": found.count(kind) for kind in ("copies", "mirrored", "cropped")},
+        "false_pairs": sorted(sorted(Path(p).name for p in two) for two in pairs - set(planted)),
     }
     if result["labels_checked"]:
         doubts = [f["paths"][0] for f in result["findings"] if f["kind"] == "suspect-label"]
