@@ -41,6 +41,7 @@ from fieldmark.runs.folder import PHOTOS_DIGEST, PINNED
 
 # They say where a run happens and what it displays, and have no part in its identity.
 _INCIDENTAL = {"data", "classes", "report", *TRACKERS, *field_names(RuntimeConfig)} - {"precision"}
+_INCIDENTAL.add("duplicate_search")  # it acts through the groups, which the photos' digest covers
 _LORA = ("lora_rank", "lora_alpha")
 _RANDAUGMENT = ("randaugment_ops", "randaugment_magnitude")
 

@@ -33,6 +33,9 @@ class DataConfig:
     val_fraction: float = option(
         0.2, "set aside where DATA has no validation split", at_least=0, below=1
     )
+    duplicate_search: Literal["detail", "thumbnail"] = option(
+        "detail", "how copies are grouped; thumbnail: as in release 0.1.0", legacy="thumbnail"
+    )
     skip_unreadable: bool = option(False, "go on without photos that cannot be read")
     balance: Literal["auto", "on", "off"] = option(
         "auto", "let every class count alike; auto: if one has five times another's photos"

@@ -194,7 +194,7 @@ def tune(
                 "Training diverged in every trial. Fix lower rates with --set lr=... and "
                 "--set head_lr=..., or add trials."
             )
-        study.folder.write_text(CONFIG, resolved.updated(**best.values).to_toml())
+        study.folder.write_text(CONFIG, cell.config.updated(**best.values).to_toml())
         tuning = {
             "dataset": cell.dataset,
             "method": name,

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from fieldmark.config.settings import DataConfig
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.experiments.reproduction.paper_table import table_names
 from fieldmark.runs.files import check_format, locked, write_bytes, write_json
@@ -30,7 +31,10 @@ class StudyFolder:
             raise FieldmarkError(f"{path} is a file. Give --out a folder.")
         marker = self.read(MARKER, FORMAT)
         self.first_format = FORMAT if marker is None else marker.get("first_format", 1)
+        # A study keeps the search that it began with, or its splits would change.
+        self.duplicate_search = (marker or {}).get("duplicate_search", "thumbnail")
         if marker is None:
+            self.duplicate_search = DataConfig.duplicate_search
             tables = (table + suffix for table in table_names() for suffix in _TABLE_SUFFIXES)
             found = [name for name in (*_NAMES, *tables) if (self.path / name).exists()]
             found += [each.name for pattern in _PATTERNS for each in self.path.glob(pattern)]
@@ -44,7 +48,8 @@ class StudyFolder:
     def claimed(self) -> Iterator[None]:
         """Lock the folder, and mark it as a study of the present format."""
         with locked(self.path / ".study.lock", "study"):
-            write_json(self.path / MARKER, {"format": FORMAT, "first_format": self.first_format})
+            marker = {"format": FORMAT, "first_format": self.first_format}
+            write_json(self.path / MARKER, marker | {"duplicate_search": self.duplicate_search})
             self.is_locked = True
             try:
                 yield

@@ -20,6 +20,7 @@ MAX_CELLS = 10_000
 MAX_TRIALS = 1_000
 
 _CHOOSE_PHOTOS = {"seed", "shots", "rate", "val_fraction", "image_column", "label_column"}
+_CHOOSE_PHOTOS |= {"duplicate_search"}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

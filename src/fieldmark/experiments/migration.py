@@ -20,7 +20,7 @@ from fieldmark.experiments.search import Search
 from fieldmark.runs.folder import RunFolder
 
 _IGNORED = {"data", "report", "score_test", "tensorboard", "device", "devices", "augment_on"}
-_IGNORED |= {"compile", "accumulate", "cache_mb", "mlflow", "wandb"}
+_IGNORED |= {"compile", "accumulate", "cache_mb", "mlflow", "wandb", "duplicate_search"}
 
 
 def adopt_search(folder: StudyFolder, search: Search, photos: StudyPhotos) -> str:

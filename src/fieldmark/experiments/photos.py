@@ -41,7 +41,8 @@ class StudyPhotos:
             # Paths decide a run's split, and the table's are absolute: read it as a run will.
             with TemporaryDirectory(prefix="fieldmark-") as folder:
                 write_bytes(table := Path(folder, "split.csv"), self.table)
-                survey, self._dataset = read_photos(DataConfig(data=str(table)), out)
+                as_run = DataConfig(data=str(table), duplicate_search=config.duplicate_search)
+                survey, self._dataset = read_photos(as_run, out)
             self._digests = survey.digests
         self._split = cache(self._make_splits)
         self.check_test = cache(self._check_test)

@@ -119,14 +119,18 @@ class Study:
 
     def _prepare(self, cell: Cell) -> Cell:
         """The cell as it will run, with paths that hold in a worker's folder too."""
-        config, data, out = cell.config, cell.config.data, self.folder.path
+        config, out, search = cell.config, self.folder.path, self.folder.duplicate_search
+        if "duplicate_search" not in config.explicit and config.data.duplicate_search != search:
+            config = config.updated(duplicate_search=search)
+        data = config.data
         require_trackers(config.output.trackers)
         if config.runtime.devices > 1:
             raise FieldmarkError(
                 "Each training of a study takes one device. Drop devices, and use several through "
                 "--ray."
             )
-        if (key := (data.data, data.image_column, data.label_column)) not in self.datasets:
+        key = data.data, data.image_column, data.label_column, data.duplicate_search
+        if key not in self.datasets:
             self.datasets[key] = StudyPhotos(data, out, needs_test=not self.only_tune)
         photos = self.datasets[key]
         if config.method is None and "use_validation" not in config.explicit:

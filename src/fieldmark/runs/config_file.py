@@ -27,8 +27,18 @@ def read_config(path: Path) -> dict[str, Any]:
             f"The config {path} is not valid TOML: {error}. Write lines such as epochs = 10, "
             "with text and Windows paths in single quotes."
         ) from None
+    if "format" in config:  # fieldmark wrote it, perhaps before this setting existed
+        config.setdefault("duplicate_search", "thumbnail")
     check_format(path, config.pop("format", FORMAT), FORMAT)
     return config
+
+
+def inherited_settings(path: Path) -> dict[str, Any]:
+    """What the run with this config keeps when it goes on, though the default has changed."""
+    try:
+        return {"duplicate_search": read_config(path)["duplicate_search"]}
+    except (FieldmarkError, KeyError):
+        return {}
 
 
 def config_text(settings: Mapping[str, Any], options: Mapping[str, Any]) -> str:

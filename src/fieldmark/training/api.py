@@ -12,8 +12,9 @@ from fieldmark.config.recipes import FIXED_OPTIONS
 from fieldmark.config.run_config import RunConfig, resolve
 from fieldmark.errors import FieldmarkError
 from fieldmark.progress import Callback
+from fieldmark.runs.config_file import inherited_settings
 from fieldmark.runs.files import user_path
-from fieldmark.runs.folder import IDENTITY, read_record
+from fieldmark.runs.folder import CONFIG, IDENTITY, read_record
 from fieldmark.runs.run import Run
 from fieldmark.training.job import TrainingJob
 
@@ -66,8 +67,11 @@ def train(
     flags = {"data": data, "classes": classes, "method": method, "backbone": backbone, **settings}
     overrides = merge_overrides(None if config is None else user_path(config), flags)
     callbacks = [each for each in (on_epoch and _OnEpoch(on_epoch), callback) if each]
-    resolved, folder = resolve(overrides), user_path(out)
-    if not overwrite:
+    folder = user_path(out)
+    if overwrite:
+        resolved = resolve(overrides)
+    else:
+        resolved = resolve(inherited_settings(folder / CONFIG) | overrides)
         resolved = _with_former_defaults(resolved, folder)
     return TrainingJob(resolved, folder, overwrite, quiet, callbacks).run()
 

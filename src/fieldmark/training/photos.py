@@ -33,7 +33,7 @@ def read_photos(config: DataConfig, out: Path) -> tuple[Survey, Dataset]:
     # Too many classes are refused before the photos are opened.
     class_names(dataset, (sample for sample in dataset.samples if sample.split == "train"))
     photos = survey(dataset.root, [sample.path for sample in dataset.samples])
-    return photos, join_duplicates(dataset, photos)
+    return photos, join_duplicates(dataset, photos, config.duplicate_search)
 
 
 def read_sources(config: RunConfig, out: Path) -> tuple[Survey, Splits, Mapping[str, str]]:
