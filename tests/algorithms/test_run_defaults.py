@@ -8,6 +8,9 @@ import pytest
 import fieldmark
 from fieldmark.config.recipes import FIXED_OPTIONS, NAMED
 from fieldmark.config.run_config import resolve
+from fieldmark.experiments.folder import MARKER
+from fieldmark.experiments.grid import grid
+from fieldmark.experiments.study import Study
 
 SURFACE = json.loads((Path(__file__).parents[1] / "release/surface.json").read_text())
 PUBLISHED = {"keys": 40, "queue_init": "random", "contrast_ramp": 0, "weight": 2.3}
@@ -56,3 +59,12 @@ def test_a_step_of_auto_keeps_the_former_defaults_unless_it_names_others():
     config = resolve({"data": "photos", "backbone": "resnet18"})
     options = config.for_stage("concept-tuning", {"contrast_ramp": "none"}).options
     assert (options.keys, options.contrast_ramp) == (40, None)
+    published = config.updated(recipe="concept-tuning-paper", method="auto")
+    assert published.for_stage("concept-tuning", {}).options.queue_init == "random"
+
+
+def test_a_study_of_the_first_release_keeps_the_former_defaults(photos, tiny, tmp_path):
+    (tmp_path / MARKER).write_text('{"format": 1}')
+    for folder, weight in ((tmp_path, 2.3), (tmp_path / "new", None)):
+        study = Study(grid({"co": "co-tuning"}, photos, settings=tiny["cnn"]), folder)
+        assert study.cells[0].config.options.weight == weight

@@ -11,6 +11,7 @@ from torch.nn.functional import interpolate, linear, one_hot
 
 import fieldmark
 from fieldmark import FieldmarkError, analysis
+from fieldmark.config.overrides import merge_overrides
 from fieldmark.evaluation.held_out import HeldOut
 from fieldmark.inference.model_file import read_model
 from fieldmark.models.members import Resize
@@ -167,6 +168,24 @@ def test_a_member_gets_time_only_within_the_budget(
     )
     run = fieldmark.train(data, tmp_path, backbones=pair, **QUICK)
     assert (seen, len(run.config["options"]["members"])) == ([reserved], kept)
+
+
+def test_a_given_member_that_got_no_time_is_not_in_the_config(data, pair, tmp_path, monkeypatch):
+    monkeypatch.setattr(members.Members, "_seconds", lambda *_: 700)
+    run = train(data, tmp_path, pair, epochs=2)
+    assert run.config["options"]["members"] == []
+    before = snapshot(tmp_path)
+    fieldmark.train(config=tmp_path / "config.toml", out=tmp_path)
+    train(data, tmp_path, pair, epochs=2)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_flag_outdates_what_followed_from_the_stored_choice(tmp_path):
+    config = tmp_path / "config.toml"
+    config.write_text('backbone = "a"\nadapter = "none"\nlr = 0.1\n[options]\nmembers = ["b"]')
+    assert "options.members" not in merge_overrides(config, {"backbone": "c"})
+    assert "lr" not in merge_overrides(config, {"adapter": "lora"})
+    assert {"lr", "options.members"} < merge_overrides(config, {"backbone": "a"}).keys()
 
 
 def test_a_member_that_cannot_be_had_costs_only_itself(data, pair, tmp_path, monkeypatch):

@@ -90,7 +90,11 @@ def _outdated(stored: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
         outdated |= {f"{_OPTIONS}steps", f"{_OPTIONS}final_epochs"}
         if plan.stages:  # then the cut is the clock's
             outdated.add(f"{_OPTIONS}max_photos")
-    if "backbones" in given:
+    if "lora" in (_spelling(stored.get("adapter")), _spelling(given.get("adapter"))) and (
+        changes("adapter")
+    ):
+        outdated.add("lr")
+    if "backbones" in given or changes("backbone"):
         outdated.add(f"{_OPTIONS}members")
     if "backbones" in given and "backbone" in stored:  # which would settle the race
         outdated |= {"backbone", *_DERIVED["backbone"]}

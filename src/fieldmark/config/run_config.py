@@ -41,7 +41,8 @@ from fieldmark.runs.folder import PHOTOS_DIGEST, PINNED
 
 # They say where a run happens and what it displays, and have no part in its identity.
 _INCIDENTAL = {"data", "classes", "report", *TRACKERS, *field_names(RuntimeConfig)} - {"precision"}
-_INCIDENTAL.add("duplicate_search")  # it acts through the groups, which the photos' digest covers
+# These act through the photos' groups and the method's options, which the identity holds.
+_INCIDENTAL |= {"duplicate_search", "method_defaults"}
 _LORA = ("lora_rank", "lora_alpha")
 _RANDAUGMENT = ("randaugment_ops", "randaugment_magnitude")
 
@@ -107,8 +108,8 @@ class RunConfig:
         if self.options.backbones:
             shared.setdefault("backbone", self.model.backbone)
         # A stored plan lists only what differs from the first release's defaults.
-        fixed = FIXED_OPTIONS.get(normalise_name(method), {})
-        stage = resolve({**AUTO_DEFAULTS, **fixed, **shared, "method": method, **settings})
+        shared["method_defaults"] = "0.1.0"
+        stage = resolve({**AUTO_DEFAULTS, **shared, "method": method, **settings})
         # At the run's own size if that is enough, so that no photo is decoded a second time.
         side = max(stage.preprocessing.size, self.preprocessing.decode_side)
         return stage if "decode_side" in stage.explicit else stage.updated(decode_side=side)
@@ -179,6 +180,8 @@ def resolve(overrides: Mapping[str, Any]) -> RunConfig:
         settings["transform"] = transform_location(settings["transform"])
     if method is None and _section(DataConfig, settings).rate:
         preset_options["use_validation"] = False  # those photos would come on top of the rate
+    if _section(GeneralConfig, settings).method_defaults != "current":
+        preset_options = {**FIXED_OPTIONS.get(name, {}), **preset_options}
     options = parse_options(kind, preset_options | given_options)
     values = {**(method.overrides(options) if method else AUTO_DEFAULTS), **settings}
     sources = _absolute_sources(_section(DataConfig, values), is_auto=method is None)

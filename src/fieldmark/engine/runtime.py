@@ -44,7 +44,9 @@ class RuntimeConfig:
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = option(
         "auto", "auto: bf16 where it is native, fp16 on older GPUs with tensor cores"
     )
-    deterministic: bool = option(False, "only kernels that repeat exactly; slower on a GPU")
+    deterministic: bool = option(
+        False, "only kernels that repeat exactly; slower on a GPU", legacy=False
+    )
     augment_on: Literal["auto", "host", "device"] = option(
         "auto", "where training views are cut; auto: on the device if it is CUDA"
     )

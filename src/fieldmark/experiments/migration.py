@@ -20,7 +20,8 @@ from fieldmark.experiments.search import Search
 from fieldmark.runs.folder import RunFolder
 
 _IGNORED = {"data", "report", "score_test", "tensorboard", "device", "devices", "augment_on"}
-_IGNORED |= {"compile", "accumulate", "cache_mb", "mlflow", "wandb", "duplicate_search"}
+_IGNORED |= {"compile", "accumulate", "cache_mb", "mlflow", "wandb"}
+_IGNORED |= {"duplicate_search", "method_defaults"}
 
 
 def adopt_search(folder: StudyFolder, search: Search, photos: StudyPhotos) -> str:

@@ -122,6 +122,8 @@ class Study:
         config, out, search = cell.config, self.folder.path, self.folder.duplicate_search
         if "duplicate_search" not in config.explicit and config.data.duplicate_search != search:
             config = config.updated(duplicate_search=search)
+        if self.folder.first_format < FORMAT and "method_defaults" not in config.explicit:
+            config = config.updated(method_defaults="0.1.0")  # as its trials and cells have them
         data = config.data
         require_trackers(config.output.trackers)
         if config.runtime.devices > 1:

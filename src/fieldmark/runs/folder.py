@@ -25,6 +25,7 @@ METRICS = "metrics.json"  # written last: it marks the run as finished
 _RESULTS = (METRICS, MODEL, OUTPUTS, HISTORY, REPORT)
 
 PHOTOS_DIGEST, PINNED = "digest of the photos or labels", "fixed by the user"  # identity keys
+_MEMBERS = "options.members"
 # Keys that the earliest runs' identities lack, with the values that they then had.
 _ABSENT = {"balance": "auto", "score_test": True}
 # They tell a study's cells apart, but a run may be resumed with others.
@@ -125,6 +126,8 @@ class RunFolder:
         if self.has(PLAN):  # the run's own config.toml names the planned steps
             decided = {f"options.{key}": value for key, value in self.read(PLAN).items()}
             old |= {key: new[key] for key in decided if key in new and new[key] == decided[key]}
+            if decided.get(_MEMBERS) == [] and _MEMBERS not in new:  # the clock left none
+                old.pop(_MEMBERS, None)
         return [
             f"{key.removeprefix('digest of ')} changed"
             if key.startswith("digest of ")

@@ -84,7 +84,7 @@ def _with_former_defaults(config: RunConfig, folder: Path) -> RunConfig:
     stored = read_record(folder / IDENTITY).get("identity", {})
     unset = {key: value for key, value in former.items() if key not in config.explicit}
     is_former = all(stored.get(f"options.{key}") == value for key, value in unset.items())
-    return config.updated(**unset) if is_former else config
+    return config.updated(method_defaults="0.1.0") if is_former else config
 
 
 @dataclass

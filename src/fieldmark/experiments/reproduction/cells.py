@@ -122,7 +122,7 @@ def departures(
     found += filter(None, dict.fromkeys(paper["methods"].get(run.method) for run in table.runs))
     if "precision" not in overrides:
         found.append(
-            "Training is in bf16 where the hardware has it. Set precision=fp32 to prevent that."
+            "Training is in bf16 or fp16 where that is fast. Set precision=fp32 to prevent that."
         )
     return found
 

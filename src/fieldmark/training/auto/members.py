@@ -1,12 +1,12 @@
 """The last part of `auto`: heads on the race's other backbones, and their average with the best."""
 
-from contextlib import suppress
 from functools import cache
 
 from fieldmark.config.run_config import RunConfig
 from fieldmark.data.dataset import Splits
 from fieldmark.errors import FieldmarkError
 from fieldmark.heads.selection import BEST
+from fieldmark.models.devices import is_out_of_memory
 from fieldmark.models.text import reads_text
 from fieldmark.progress import logger
 from fieldmark.runs.plan import Plan
@@ -26,7 +26,9 @@ _PIXELS = ("interpolation", "decode_side", "resize", "eval_crop")
 
 def member_config(config: RunConfig, name: str) -> RunConfig:
     """The run's config with this backbone. It refuses a mistyped name."""
-    return config.updated(backbone=name, architecture=None)
+    # A given size counts as it was rounded for the first backbone, which is what a config stores.
+    size = {"size": config.model.size} if "size" in config.explicit else {}
+    return config.updated(backbone=name, architecture=None, **size)
 
 
 class Members:
@@ -41,13 +43,30 @@ class Members:
             lambda name: BudgetScheduler(context, member_config(config, name), splits, clock)
         )
 
-    def reserve_time(self, probe: FitResult) -> None:
-        """Keep the fine-tuning from using the time that the most promising members need."""
-        most = _SHARE * self.clock.seconds_left()
+    def reserve_time(self, probe: FitResult) -> list[str]:
+        """Keep the fine-tuning from using the time that the most promising members need.
+
+        Returns:
+            The members that might still fit the budget.
+        """
+        left, hopeless = self.clock.seconds_left(), []
         for name in self.plan.members:
-            with suppress(FieldmarkError):  # its own stage reports that it cannot be loaded
-                if self.clock.reserved + (seconds := self._seconds(name, probe)) <= most:
-                    self.clock.reserved += seconds
+            try:
+                seconds = self._seconds(name, probe)
+            except FieldmarkError:
+                continue  # its own stage reports the failure
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                continue
+            finally:
+                self._scheduler.cache_clear()  # the fine-tuning needs the device's memory
+            if self.clock.reserved + seconds <= _SHARE * left:
+                self.clock.reserved += seconds
+            elif seconds > left:
+                logger.info(f"No time is left to add {name}.")
+                hopeless.append(name)
+        return [name for name in self.plan.members if name not in hopeless]
 
     def has_time(self, name: str, best: FitResult) -> bool:
         return self.clock.allows(self._seconds(name, best))

@@ -26,7 +26,7 @@ from fieldmark.training.auto.cost_model import default_final_epochs
 from fieldmark.training.auto.final import continue_tuning
 from fieldmark.training.auto.first_stage import choose_backbone, prepare_probe
 from fieldmark.training.auto.members import Members
-from fieldmark.training.auto.parallel import train_in_parallel
+from fieldmark.training.auto.parallel import report_epochs, train_in_parallel
 from fieldmark.training.auto.selection import compare_stages, is_flawless, stage_folds
 from fieldmark.training.context import RunContext, load_run_backbone, warn_of_licence
 from fieldmark.training.frozen import FrozenFeatures
@@ -52,7 +52,7 @@ class Budgeted:
         self.splits = self._all_splits = splits
         self.scheduler: BudgetScheduler | None = None  # None for a plan that is fixed
         self.features: FrozenFeatures | None = None  # the first stage's, once they are encoded
-        self._has_trained = False
+        self._is_parallel: bool | None = None  # None before the first fine-tuning
         self.plan = Plan.from_steps(self.options.steps, self.options.final_epochs)
         self.plan.max_photos, self.plan.use_names = self.options.max_photos, self.options.use_names
         self.plan.members = list(self.options.members) if self.options.ensemble else []
@@ -181,12 +181,15 @@ class Budgeted:
 
     def _fit(self, record: StageRecord) -> FitResult:
         stage, started = self._stage(record), time.perf_counter()
-        if not (uses_solved_head(stage.config) or self._has_trained):
-            self._has_trained = True
+        is_tuned = not uses_solved_head(stage.config)
+        if is_tuned and self._is_parallel is None:
             planned = (self._stage(each) for each in self.plan.stages if not each.timed_out)
-            train_in_parallel(self.context, [s for s in planned if not uses_solved_head(s.config)])
+            tuned = [each for each in planned if not uses_solved_head(each.config)]
+            self._is_parallel = train_in_parallel(self.context, tuned)
         stage, self.features = replace(stage, features=self.features), None
         result = fit_stage(self.context, stage)
+        if is_tuned and self._is_parallel:
+            self.on_main(lambda: report_epochs(result.history))
         record.seconds, record.dropped = record.seconds or time.perf_counter() - started, None
         if stop_after := result.config.optim.stop_after:
             record.settings["stop_after"] = stop_after
@@ -247,12 +250,12 @@ class Budgeted:
         """Fit the members that there is time for, and average those that help with `best`."""
         plan, results, self.clock.reserved = self.plan, [best], 0
         plan.members = [name for name in plan.members if name != best.config.model.backbone]
-        plan.weights, fitted = {}, []
+        plan.weights, fitted, has_clock = {}, [], not self.options.steps
         if plan.members and best.calibration.tuned_further:
             self._save_model(best, replace_existing=True)
 
         def fit(name: str) -> FitResult | None:
-            if self.scheduler and not self.on_main(lambda: members.has_time(name, best)):
+            if has_clock and not self.on_main(lambda: members.has_time(name, best)):
                 logger.info(f"No time is left to add {name}.")
                 return None
             return fit_stage(self.context, members.stage(name, best))
@@ -262,7 +265,7 @@ class Budgeted:
                 results.append(result)
                 fitted.append(name)
         ensemble = members.average(results) if fitted else best
-        if not self.options.members:  # so that the config repeats this very run
+        if has_clock:  # so that the config repeats this very run
             plan.members = fitted
         self._save_plan()
         return ensemble
@@ -271,7 +274,7 @@ class Budgeted:
         scheduler = self.scheduler
         assert scheduler is not None
         if not is_flawless(probe):
-            self.on_main(lambda: members.reserve_time(probe))
+            self.plan.members = self.on_main(lambda: members.reserve_time(probe))
         elif not self.options.members:
             self.plan.members = []
         planned = self.on_main(lambda: scheduler.plan_tuning(self.plan, probe))
