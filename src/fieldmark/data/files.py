@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from fieldmark.errors import FieldmarkError
@@ -17,6 +17,16 @@ _JUNK |= {"system volume information", "lost+found"}
 
 # Paths that were passed over, by kind. `walk` adds "file" (no photo) and "link" (read elsewhere).
 Skipped = defaultdict[str, list[Path]]
+
+
+class FolderError(FieldmarkError):
+    """A folder's photos cannot be listed."""
+
+    folder: Path
+
+
+class UnreadableFolder(FolderError):
+    """The operating system does not list a folder."""
 
 
 def cache_folder() -> Path:
@@ -43,9 +53,11 @@ def listing(folder: str | Path) -> list[tuple[str, bool]]:
                 if not entry.name.startswith(".") and entry.name.lower() not in _JUNK
             )
     except OSError as error:
-        raise FieldmarkError(
+        unreadable = UnreadableFolder(
             f"Cannot list {folder}: {error.strerror}. Make it readable, or move it away."
-        ) from error
+        )
+        unreadable.folder = Path(folder)
+        raise unreadable from error
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:
@@ -64,23 +76,40 @@ def real_prefix(folder: str | Path) -> str:
     return os.path.realpath(folder).rstrip(os.sep) + os.sep
 
 
-def walk(folder: Path, skipped: Skipped | None = None, others: Sequence[str] = ()) -> Iterator[str]:
+def walk(
+    folder: Path,
+    skipped: Skipped | None = None,
+    others: Sequence[str] = (),
+    on_error: Callable[[FolderError], object] | None = None,
+) -> Iterator[str]:
     """The photos under a folder, relative to it, in sorted order.
 
     Links are followed, except to a folder that was seen already, or that lies inside or around
     `folder` or one of `others` (the `real_prefix` of each folder that is walked separately).
+    With `on_error`, a folder that cannot be listed is reported to it, and the walk goes on.
     """
     skipped = Skipped(list) if skipped is None else skipped
     top = real_prefix(folder)
     seen = set()
 
+    def entries(here: Path, prefix: str) -> list[tuple[str, bool]]:
+        try:
+            if prefix.count("/") > MAX_DEPTH:
+                too_deep = FolderError(
+                    f"{folder / prefix.partition('/')[0]} has folders nested more than "
+                    f"{MAX_DEPTH} deep. Move the photos further up."
+                )
+                too_deep.folder = here
+                raise too_deep
+            return listing(here)
+        except FolderError as error:
+            if on_error is None:
+                raise
+            on_error(error)
+            return []
+
     def descend(here: Path, prefix: str) -> Iterator[str]:
-        if prefix.count("/") > MAX_DEPTH:
-            raise FieldmarkError(
-                f"{folder / prefix.partition('/')[0]} has folders nested more than {MAX_DEPTH} "
-                "deep. Move the photos further up."
-            )
-        for name, is_folder in listing(here):
+        for name, is_folder in entries(here, prefix):
             if is_folder:
                 target = real_prefix(here / name)
                 if target in seen or ((here / name).is_symlink() and overlaps(target, here)):
@@ -101,17 +130,27 @@ def walk(folder: Path, skipped: Skipped | None = None, others: Sequence[str] = (
     return descend(folder, "")
 
 
-def find_photos(paths: Iterable[str | Path]) -> Iterator[Path]:
-    """Each path in turn: a folder's photos in sorted order, anything else as it is."""
+def has_photos(folder: Path) -> bool:
+    """Whether a photo can be found in or below a folder."""
+    return any(walk(folder, on_error=lambda _: None))
+
+
+def find_photos(
+    paths: Iterable[str | Path], errors: list[FolderError] | None = None
+) -> Iterator[Path]:
+    """Each path in turn: a folder's photos in sorted order, anything else as it is.
+
+    With `errors`, a folder that cannot be listed is added to them, and the search goes on.
+    """
     for path in map(Path, paths):
         if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on long names
             yield path
             continue
-        found = False
-        for name in walk(path):
+        found, earlier = False, len(errors or ())
+        for name in walk(path, on_error=None if errors is None else errors.append):
             found = True
             yield path / name
-        if not found:
+        if not found and len(errors or ()) == earlier:
             raise FieldmarkError(
                 f"{path} holds no photos (files that end in .jpg, .png, .heic and the like). "
                 "Give a folder of photos, or name the files themselves."

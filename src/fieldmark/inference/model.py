@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from fieldmark.data.files import find_photos
+from fieldmark.data.files import FolderError, find_photos
 from fieldmark.data.photos import decode
 from fieldmark.data.threads import batched
 from fieldmark.errors import FieldmarkError
@@ -194,10 +194,12 @@ def expand_photos(photos: Any) -> Iterator[Source]:
     )
     for photo in [photos] if is_one else photos:
         if isinstance(photo, str | PathLike):
+            unlisted: list[FolderError] = []
             try:
-                yield from find_photos([Path(photo)])
+                yield from find_photos([Path(photo)], unlisted)
             except FieldmarkError as error:  # one empty folder does not stop the others
                 yield _BadFolder(str(error), Path(photo))
+            yield from (_BadFolder(str(each), each.folder) for each in unlisted)
         elif isinstance(photo, Image.Image):
             # A lazily opened image may be closed, or given again, before a thread reads it.
             yield decode(photo)
