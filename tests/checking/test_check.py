@@ -83,13 +83,13 @@ def test_a_table_that_train_refuses_is_still_checked(data):
     (data / "labels.csv").write_text("\n".join(["image,label,split,group", *rows]))
     result = fieldmark.check(data, doubts=False)
     assert found(result) == [
-        ("bad-row", "train/red/5.png"),
         ("missing-file", "train/red/gone.png"),
         ("leak", "train/red/1.png"),
         ("leak", "test/red/0.png", "train/red/6.png"),
         ("conflict", "train/red/0.png"),
     ]
-    assert "line 12" in result["findings"][1]["message"]
+    assert "line 12" in result["findings"][0]["message"]
+    assert "Left out 1 unlabelled photo: line 15 (train/red/5.png)." in result["notes"]
     assert result["counts"] == {"train": 11, "val": 0, "test": 1}
 
 
@@ -162,6 +162,7 @@ def test_the_command(data):
     assert json.loads(as_json.stdout) == fieldmark.check(data, doubts=False)
     plain = CliRunner().invoke(app, ["check", str(data), "--no-doubts"]).stdout
     assert "class folders, 5 classes; 25 training, 0 validation and 11 test photos" in plain
+    assert "\nClasses: blue, green, pink, red, teal.\n" in plain
     assert "Duplicates (1)\n  Identical files: train/red/0.png, train/red/again.png." in plain
 
 

@@ -24,7 +24,9 @@ def rows(dataset):
 
 def test_class_folders_without_splits(tmp_path):
     dataset = read_dataset(tree(tmp_path, "b/1.JPG", "a/2023/may/1.heic", "test tube/1.png"))
-    assert (dataset.layout, dataset.root, dataset.notes) == ("class folders", tmp_path, ())
+    assert (dataset.layout, dataset.root) == ("class folders", tmp_path)
+    (note,) = dataset.notes
+    assert "deeper levels, such as a/2023/may" in note
     assert rows(dataset) == [
         ("a/2023/may/1.heic", "a", "train"),
         ("b/1.JPG", "b", "train"),

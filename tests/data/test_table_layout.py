@@ -82,10 +82,9 @@ def test_labels_that_differ_in_case_are_noted(read):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ("img/b.JPG, ,train", "No label: line 4"),
-        ("img/b.JPG", "No label: line 4"),
         (",x,train", "No image: line 4"),
-        ("img/b.JPG,x,holdout", r"Unknown split: line 4 \('holdout'\)"),
+        ("img/b.JPG,x,spare", r"Unknown split: line 4 \('spare'\)"),
+        ("img/b.JPG,x,not test", r"Unknown split: line 4 \('not test'\)"),
         ("img/b.JPG,x,", "Unknown split: line 4"),
         ("img/c.jpg,x,train", r"No such file: line 4 \(img/c.jpg\)"),
         ("elsewhere/b.JPG,x,train", "No such file: line 4"),
@@ -98,6 +97,13 @@ def test_labels_that_differ_in_case_are_noted(read):
 def test_a_bad_row_is_named_by_line(read, row, message):
     with pytest.raises(FieldmarkError, match=message):
         read(f"image,label,split\nimg/a.jpg,x,train\n\n{row}\n")
+
+
+@pytest.mark.parametrize("row", ["img/b.JPG, ,train", "img/b.JPG", "img/b.JPG,,spare"])
+def test_a_blank_label_is_an_unlabelled_photo(read, row):
+    dataset = read(f"image,label,split\nimg/a.jpg,x,train\n\n{row}\nimg/a.jpg,,\n")
+    assert dataset.samples == (Sample("img/a.jpg", "x"),)
+    assert dataset.notes == ("Left out 1 unlabelled photo: line 4 (img/b.JPG).",)
 
 
 def test_an_id_that_fits_two_files_is_refused(read, tmp_path):
@@ -113,6 +119,7 @@ def test_an_id_that_fits_two_files_is_refused(read, tmp_path):
         (table(), "utf-16", "CSV UTF-8"),
         ("", "utf-8", "no readable rows"),
         ("image,label\n", "utf-8", "no rows below"),
+        ("image,label\nimg/a.jpg,\n", "utf-8", "no labelled photo.*1 unlabelled photo"),
         ("img/a.jpg,x\n", "utf-8", "needs a header row"),
         ("image;Art\nimg/a.jpg;x\n", "utf-8", "'image', 'Art'.*--set label_column=NAME"),
         ("image,label,Label\nimg/a.jpg,x,y\n", "utf-8", "'label' or 'Label'"),
@@ -152,7 +159,7 @@ def test_a_workbook_gives_what_its_cells_show(tmp_path):
 
     sheet["B5"] = "#N/A"
     book.save(tmp_path / "survey.xlsx")
-    with pytest.raises(FieldmarkError, match="No label: line 5"):
+    with pytest.raises(FieldmarkError, match="for the label, split or group: line 5"):
         read_dataset(tmp_path / "survey.xlsx")
 
 

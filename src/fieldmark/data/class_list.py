@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fieldmark.data.layouts.columns import column_key, matching_columns
-from fieldmark.data.layouts.table import first_rows
+from fieldmark.data.layouts.table_file import first_rows
 from fieldmark.data.layouts.text import NumberedRow, read_csv, read_lines
 from fieldmark.data.layouts.workbook import ErrorCell, read_workbook
 from fieldmark.data.names import normalise_label

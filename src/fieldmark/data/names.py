@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from fieldmark.data.dataset import Split
 from fieldmark.errors import truncate_list
@@ -16,6 +16,20 @@ SPLIT_NAMES: dict[str, Split] = {
     "test": "test",
     "testing": "test",
 }
+# Words for a split in a longer name, such as seg_train. Alone, the further ones may be classes.
+SPLIT_WORDS: dict[str, Split] = {
+    **SPLIT_NAMES,
+    "trainval": "train",
+    "dev": "val",
+    "eval": "test",
+    "evaluation": "test",
+    "holdout": "test",
+    "heldout": "test",
+}
+_WORD_BREAK = re.compile(
+    r"(?<=[a-z])(?=[A-Z])|(?i:(?:(?<=train)|(?<=val)|(?<=test)|(?<=ing))(?=set|data|labels|images))"
+)
+_SHOWN_CLASSES = 30
 
 
 def normalise_label(name: str) -> str:
@@ -28,6 +42,26 @@ def split_named(name: str) -> Split | None:
     return SPLIT_NAMES.get(name.strip().lower())
 
 
+def words(name: str) -> list[str]:
+    """The words of a name such as "trainLabels_2", in lower case and without digits."""
+    spaced = _WORD_BREAK.sub(" ", name).casefold()
+    return re.findall(r"[^\W\d_]+", re.sub(r"(h[eo]ld)[ _-]out", r"\1out", spaced))
+
+
+def split_in_name(name: str) -> Split | None:
+    """The split that a name such as "seg_train" or "Test set" mentions, if it mentions just one."""
+    found = set(words(name))
+    splits = {SPLIT_WORDS[word] for word in found if word in SPLIT_WORDS}
+    if splits == {"train", "val"}:
+        return "train"
+    return splits.pop() if len(splits) == 1 and found.isdisjoint(("no", "non", "not")) else None
+
+
+def split_in_path(path: str) -> Split | None:
+    """The split that the innermost possible part of a path mentions."""
+    return next(filter(None, map(split_in_name, reversed(path.split("/")))), None)
+
+
 def natural_key(name: str) -> tuple[list[str | int], str]:
     """A sort key that puts 2 before 10."""
     pieces = re.split(r"(\d{1,100})", name.casefold())  # int() refuses very long numbers
@@ -37,6 +71,12 @@ def natural_key(name: str) -> tuple[list[str | int], str]:
 def pluralise(count: int, noun: str) -> str:
     plural = "es" if noun.endswith("s") else "s"
     return f"{count:,} {noun}{'' if count == 1 else plural}"
+
+
+def describe_classes(names: Iterable[str]) -> str:
+    """The line that shows which classes were read, so that a wrong reading is seen at once."""
+    ordered = sorted(set(names), key=natural_key)
+    return f"Classes: {truncate_list(ordered, _SHOWN_CLASSES)}."
 
 
 def left_out_note(items: Sequence[str], noun: str, why: str = "", limit: int = 3) -> list[str]:

@@ -1,7 +1,9 @@
 """Finds a table's header row, and which column is which."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+from fieldmark.data.files import is_photo
 from fieldmark.data.layouts.text import NumberedRow
 from fieldmark.data.names import normalise_label
 from fieldmark.errors import FieldmarkError, truncate_list
@@ -28,6 +30,11 @@ _SYNONYMS = {
         "lesionid observationid",
     ),
 }
+# Too vague to mark a row as the header, so they count only where nothing else fits.
+_LAST_RESORT = {
+    "image": ("filepaths", "filenames", "paths", "files", "imageids", "idcode", "imageurl"),
+    "label": ("choice", "classes", "tag", "tags", "groundtruth"),
+}
 
 
 def header_score(cells: list[str], chosen: dict[str, str | None]) -> tuple[int, int]:
@@ -40,39 +47,83 @@ def header_score(cells: list[str], chosen: dict[str, str | None]) -> tuple[int, 
     return (named if width > 1 else 0), (0 if named == 2 else width)
 
 
-def find_columns(file: Path, header: NumberedRow, chosen: dict[str, str | None]) -> dict[str, int]:
-    """Map each role to its column. `chosen` has the user's name, or None, for required roles."""
-    line, cells = header
+def find_columns(
+    file: Path, header: NumberedRow, chosen: dict[str, str | None], with_photos: Sequence[int]
+) -> dict[str, int]:
+    """Map each role to its column. The label's may be absent, as it is in a one-hot table.
+
+    `chosen` has the user's name, or None, for image and label. `with_photos` is `photo_columns`.
+    """
+    cells = header[1]
     found: dict[str, int] = {}
     # The user's choices come first, so that no other role can claim those columns.
     for role in sorted(_SYNONYMS, key=lambda role: not chosen.get(role)):
         free = ["" if i in found.values() else name for i, name in enumerate(cells)]
         matches = matching_columns(free, role, chosen.get(role))
-        flags = f"--set {role}_column=NAME (--{role}-column NAME in check and evaluate)"
-        setting = f", or name it with {flags}" if role in chosen else ""
+        if not (matches or chosen.get(role)):
+            if role == "image":
+                matches = [i for i in with_photos if free[i]]
+            names = _LAST_RESORT.get(role, ())
+            matches = matches or [i for i, name in enumerate(free) if column_key(name) in names]
         if len(matches) > 1:
-            raise FieldmarkError(
-                f"{file}, line {line}: the {role} column could be "
-                f"{' or '.join(repr(cells[i]) for i in matches)}. "
-                f"Head only the right one '{role}'{setting}."
-            )
+            raise ambiguous_column(file, header, role, matches)
         if matches:
             found[role] = matches[0]
-        elif role in chosen:
-            raise FieldmarkError(
-                f"{file}, line {line}: no '{chosen[role] or role}' column among "
-                f"{truncate_list([repr(cell[:40]) for cell in cells if cell], 12)}. The table "
-                f"needs a header row. Head the {role} column '{role}'{setting}."
-            )
+        elif role == "image" or chosen.get(role):
+            raise missing_column(file, header, role, chosen[role])
     return {role: found[role] for role in _SYNONYMS if role in found}
 
 
-def column_notes(header: list[str], columns: dict[str, int]) -> list[str]:
+def photo_columns(header: list[str], rows: Sequence[list[str]]) -> list[int]:
+    """The columns in which most of these rows name a photo, and the header does not."""
+    return [
+        i
+        for i, name in enumerate(header)
+        if not is_photo(name) and 2 * sum(is_photo(r[i]) for r in rows if i < len(r)) > len(rows)
+    ]
+
+
+def ambiguous_column(
+    file: Path, header: NumberedRow, role: str, matches: Sequence[int]
+) -> FieldmarkError:
+    line, cells = header
+    return FieldmarkError(
+        f"{file}, line {line}: the {role} column could be "
+        f"{' or '.join(repr(cells[i]) for i in matches)}. "
+        f"Head only the right one '{role}'{_or_name_it(role)}."
+    )
+
+
+def missing_column(
+    file: Path, header: NumberedRow, role: str, name: str | None = None, hint: str = ""
+) -> FieldmarkError:
+    line, cells = header
+    return FieldmarkError(
+        f"{file}, line {line}: no '{name or role}' column among "
+        f"{truncate_list([repr(cell[:40]) for cell in cells if cell], 12)}. The table "
+        f"needs a header row. Head the {role} column '{role}'{_or_name_it(role)}.{hint}"
+    )
+
+
+def column_flag(role: str) -> str:
+    return f"--set {role}_column=NAME (--{role}-column NAME in check and evaluate)"
+
+
+def _or_name_it(role: str) -> str:
+    return f", or name it with {column_flag(role)}" if role in ("image", "label") else ""
+
+
+def column_notes(header: list[str], columns: dict[str, int], one_hot: Sequence[int]) -> list[str]:
     renamed = [
         f"'{header[i]}' as {role}" for role, i in columns.items() if column_key(header[i]) != role
     ]
-    unused = [name for i, name in enumerate(header) if name and i not in columns.values()]
+    used = {*columns.values(), *one_hot}
+    unused = [name for i, name in enumerate(header) if name and i not in used]
     notes = [f"Read column {', '.join(renamed)}."] if renamed else []
+    if one_hot:
+        notes.append(f"Read {len(one_hot):,} one-hot columns as the classes.")
+    if {"xmin", "bbox", "bboxx"} & set(map(column_key, unused)):
+        notes.append("The table has boxes, which are not read yet: each photo is used whole.")
     return notes + ([f"Columns not used: {truncate_list(unused, 8)}."] if unused else [])
 
 

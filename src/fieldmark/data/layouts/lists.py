@@ -39,7 +39,7 @@ def read_entries(file: Path, remedy: str = _REMEDY) -> Iterator[tuple[int, str, 
         yield number, fields[0].replace("\\", "/").removeprefix("./"), normalise_label(fields[1])
 
 
-def read(file: Path) -> Dataset:
+def read(file: Path, images: Path | None = None) -> Dataset:
     lists = _with_siblings(file)
     found: dict[str, tuple[Sample, str]] = {}
     for each, split in lists.items():
@@ -55,14 +55,14 @@ def read(file: Path) -> Dataset:
         root: [
             f"{path} ({place})" for path, (_, place) in found.items() if not (root / path).is_file()
         ]
-        for root in (file.parent, file.parent.parent)
+        for root in ([images] if images else [file.parent, file.parent.parent])
     }
     root = min(absent, key=lambda root: len(absent[root]))
     if absent[root]:
         raise FieldmarkError(
             f"{root} lacks {pluralise(len(absent[root]), 'listed photo')}: "
             f"{truncate_list(absent[root], 3)}. Paths are relative to the list's folder or the one "
-            "above it. Correct them, or delete the lines."
+            "above it. Give another folder with --images DIR, correct them, or delete the lines."
         )
     note = f"Read {', '.join(f'{each.name} as {split}' for each, split in lists.items())}."
     return Dataset("list", root, tuple(sample for sample, _ in found.values()), (note,))

@@ -8,7 +8,14 @@ from collections.abc import Container
 from functools import cache, cached_property, partial
 from pathlib import Path
 
-from fieldmark.data.files import MAX_DEPTH, is_photo, listing, real_prefix, subfolders
+from fieldmark.data.files import (
+    MAX_DEPTH,
+    UnreadableFolder,
+    is_photo,
+    listing,
+    real_prefix,
+    subfolders,
+)
 from fieldmark.data.names import normalise_label
 
 _MAX_TRIALS = 100  # paths that `rebase` tries with each prefix
@@ -22,28 +29,36 @@ class _Listing:
         self.real = real_prefix(root / prefix)
         self.files: set[str] = set()
         self.folders: dict[str, list[str]] = defaultdict(list)  # by folded name
-        for name, is_folder in listing(root / prefix):
+        try:
+            entries, self.is_unreadable = listing(root / prefix), False
+        except UnreadableFolder:
+            entries, self.is_unreadable = [], True
+        for name, is_folder in entries:
             if is_folder:
-                self.folders[_fold(name)].append(name)
+                self.folders[fold(name)].append(name)
             else:
                 self.files.add(name)
 
     @cached_property
-    def _folded(self) -> dict[str, list[str]]:
-        """The files by folded name; photos also by that name without its extension."""
-        files = defaultdict(list)
-        for file in sorted(self.files):
-            files[_fold(file)].append(file)
-            if is_photo(file):
-                files[_fold(file.rpartition(".")[0])].append(file)
+    def _by_stem(self) -> dict[str, tuple[str, ...]]:
+        """The files by folded name, photos without their extension."""
+        files: dict[str, tuple[str, ...]] = {}
+        for file in self.files:
+            key = fold(stem(file))
+            files[key] = (*files.get(key, ()), file)
         return files
 
     def find(self, name: str) -> list[str]:
         if name in self.files:
             return [name]
-        if matches := self._folded.get(_fold(name)):
-            return [file for file in matches if file.rpartition(".")[0] == name] or matches
-        return [name] if os.path.isfile(self.real + name) else []  # noqa: PTH113 - a hidden file
+        key = fold(name)
+        matches = [*self._by_stem.get(key, ())]
+        if is_photo(key):
+            matches += (f for f in self._by_stem.get(fold(stem(key)), ()) if fold(f) == key)
+        if matches:
+            return sorted([file for file in matches if file.rpartition(".")[0] == name] or matches)
+        is_unlisted = name.startswith(".") or self.is_unreadable
+        return [name] if is_unlisted and os.path.isfile(self.real + name) else []  # noqa: PTH113
 
 
 class PathResolver:
@@ -61,6 +76,12 @@ class PathResolver:
             self._typed[prefix] = self._find_folder(prefix)
         folder = self._typed[prefix]
         return [folder.prefix + file for file in folder.find(name)] if folder else []
+
+    def is_unreadable(self, typed: str) -> bool:
+        """Whether a path that `find` did not find leads into a folder that cannot be listed."""
+        parent, slash, _ = posixpath.normpath(typed).rpartition("/")
+        folder = self._typed[parent + slash]
+        return folder is not None and folder.is_unreadable
 
     def real_path(self, found: str) -> str:
         """A result of `find` with its folder's links resolved, to tell two paths to one file."""
@@ -81,7 +102,9 @@ class PathResolver:
             return self._list(prefix)
         above, slash, name = prefix[:-1].rpartition("/")
         if name and prefix.count("/") <= MAX_DEPTH and (parent := self._find_folder(above + slash)):
-            matches = parent.folders.get(_fold(name), [])
+            if parent.is_unreadable:
+                return None if os.access(parent.real, os.X_OK) else parent
+            matches = parent.folders.get(fold(name), [])
             return self._list(f"{parent.prefix}{matches[0]}/") if len(matches) == 1 else None
         return None
 
@@ -115,5 +138,10 @@ def _prefix_changes(root: Path, path: str) -> list[tuple[str, str]]:
     return [("", f"{name}/") for name in subfolders(root) if os.access(root / name, os.R_OK)]
 
 
-def _fold(name: str) -> str:
+def fold(name: str) -> str:
     return normalise_label(name).casefold()
+
+
+def stem(name: str) -> str:
+    """A name without a photo's extension. An id may hold other dots."""
+    return name.rpartition(".")[0] if is_photo(name) else name

@@ -1,0 +1,165 @@
+"""Finds the files beside the photos that may hold labels, and names those that are not read."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from fieldmark.data.dataset import Sample, Split
+from fieldmark.data.files import PHOTO_SUFFIXES, UnreadableFolder, listing, subfolders
+from fieldmark.data.layouts.columns import column_key
+from fieldmark.data.layouts.paths import stem
+from fieldmark.data.layouts.table_file import TableFile, open_table
+from fieldmark.data.names import split_in_name, split_in_path, words
+from fieldmark.errors import FieldmarkError, truncate_list
+
+_TABLES = (".csv", ".tsv", ".xlsx")
+_SUFFIXES = (*_TABLES, ".xls", ".ods", ".txt", ".json", ".jsonl", ".xml", ".parquet", ".mat")
+_LABEL_WORDS = {"label", "labels", "annotation", "annotations", "truth", "split", "splits"}
+_GUESS_WORDS = {"submission", "prediction", "predictions"}
+# YOLO's line of a class and four fractions; Pascal VOC, CVAT, COCO and LabelMe; a table's header.
+_BOXES = re.compile(
+    r'\A\d+(?: [01]?\.\d+| [01]){4}\s|<bndbox>|<box |"bbox"|"rectangle|\bx_?min\b', re.IGNORECASE
+)
+_MAX_NAMED = 8  # files of a kind in a folder; more are taken to be one for each photo
+_MAX_TRIED = 20  # tables
+_HEAD_BYTES = 1_000_000
+
+
+class LabelFile(NamedTuple):
+    """A file that may hold labels or splits, or the first of many such files in a folder."""
+
+    name: str  # relative to the folder that was searched; "labels/*.txt" for many
+    path: Path
+
+    @property
+    def split(self) -> Split | None:
+        return split_in_path(self.name)
+
+    def head(self) -> str:
+        """The start of the file, only to search in."""
+        try:
+            with self.path.open("rb") as file:
+                return file.read(_HEAD_BYTES).decode("utf-8-sig", "replace")
+        except OSError:
+            return ""
+
+
+def find(root: Path, depth: int, prefix: str = "") -> Iterator[LabelFile]:
+    """The label files in a folder, and down to `depth` folders below it."""
+    kinds, folders = defaultdict(list), []
+    with suppress(UnreadableFolder):  # the reader of the photos reports it
+        for name, is_folder in listing(root / prefix):
+            if is_folder:
+                folders.append(name)
+            elif name.lower().endswith(_SUFFIXES):
+                kinds[name.rpartition(".")[2].lower()].append(name)
+    for suffix, names in kinds.items():
+        files = [LabelFile(prefix + name, root / prefix / name) for name in names[: _MAX_NAMED + 1]]
+        files = [file for file in files if _may_hold_labels(file)]
+        if len(names) > _MAX_NAMED and files:
+            files = [LabelFile(f"{prefix}*.{suffix}", files[0].path)]
+        yield from files
+    for name in folders if depth else ():
+        yield from find(root, depth - 1, f"{prefix}{name}/")
+
+
+def choose(files: Sequence[LabelFile], chosen: dict[str, str | None]) -> list[TableFile]:
+    """A table for each split, or the only table of labels. None where the choice is unclear."""
+    candidates = [
+        file
+        for file in files
+        if file.name.lower().endswith(_TABLES) and _GUESS_WORDS.isdisjoint(words(file.path.name))
+    ]
+    if len(candidates) > _MAX_TRIED or any("*." in file.name for file in candidates):
+        return []
+    tables = []
+    for file in candidates:
+        with suppress(FieldmarkError):  # it is then named as unread
+            table = open_table(file.path, chosen)
+            if "candidates" not in map(column_key, table.header):  # as `predict --csv` writes
+                table.split = file.split
+                tables.append(table)
+    of_splits = [table for table in tables if table.split]
+    splits = {table.split for table in of_splits}
+    if {"train"} < splits and len(splits) == len(of_splits):
+        return of_splits
+    if len(tables) != 1:
+        return []
+    if tables[0].split == "train":  # alone, it does not tell which folder holds its photos
+        tables[0].split = None
+    return tables
+
+
+def names_photos(file: LabelFile, samples: Sequence[Sample]) -> bool:
+    """Whether the file mentions one of the photos by name."""
+    tokens = set(re.split(r"""[\s"',;<>/\\]+""", file.head()))
+    names = (sample.path.rpartition("/")[2] for sample in samples)
+    return any(n in tokens or (stem(n) in tokens and not stem(n).isdecimal()) for n in names)
+
+
+def unread_notes(files: Sequence[LabelFile]) -> list[str]:
+    """Notes that name each of the files, and say how to have it read."""
+    boxes, tables, others = [], [], []
+    for file in files:
+        if _BOXES.search(file.head()):
+            boxes.append(file.name)
+        elif file.name.lower().endswith(_TABLES):
+            tables.append(file)
+        else:
+            others.append(file.name)
+    notes = []
+    if boxes:
+        notes.append(
+            f"Did not read the boxes in {truncate_list(boxes, 3)}. This is a detection set, and "
+            "boxes are not read yet. To classify the objects, crop them into class folders."
+        )
+    if tables:
+        notes.append(
+            f"Did not read {truncate_list([file.name for file in tables], 8)}, which may hold "
+            f"labels or splits. To use a table, give it as DATA: fieldmark check {tables[0].path}"
+        )
+    if others:
+        notes.append(
+            f"Did not read {truncate_list(others, 8)}, which may hold labels or splits. To use "
+            "them, save them as a CSV table with image, label and split, and give that as DATA."
+        )
+    return notes
+
+
+def sibling_notes(table: Path) -> list[str]:
+    """For a table that was given by name, a note on the held-out splits' files beside it."""
+    folder, own = table.parent, split_in_name(table.name)
+    if own in ("val", "test"):
+        return []
+    files = list(find(folder, 0))
+    if own is None and split_in_name(folder.name) == "train":  # train/metadata.csv
+        folder = folder.parent
+        with suppress(UnreadableFolder):
+            names = (f"{name}/{table.name}" for name in subfolders(folder))
+            files += (LabelFile(name, folder / name) for name in names)
+    held_out = [f.name for f in files if f.split in ("val", "test") and _is_file(f.path)]
+    if not held_out:
+        return []
+    return [
+        f"Did not read {truncate_list(held_out)}, which may list held-out photos. To read a table "
+        f"for each split, give their folder as DATA: fieldmark check {folder}"
+    ]
+
+
+def _may_hold_labels(file: LabelFile) -> bool:
+    """Any text file may be a README, so it needs a telling name or content."""
+    if not _is_file(file.path):
+        return False
+    name = file.path.name
+    if name.lower().endswith(".txt") and not (split_in_name(name) or _LABEL_WORDS & {*words(name)}):
+        text = file.head().lower()
+        return bool(_BOXES.search(text)) or any(suffix in text for suffix in PHOTO_SUFFIXES)
+    return True
+
+
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 - Path.is_file raises in an unreadable folder
