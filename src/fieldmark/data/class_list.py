@@ -3,6 +3,7 @@
 import re
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice, pairwise
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,8 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 # Text too, but their syntax would be read as class names.
 _MARKUP_SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".xml", ".html", ".rtf")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_HEADING = re.compile(r"#+ .*|.*:|[=-]{3,}")  # "# Birds", "Birds:", or the rule below a title
+_TITLE_WORD = re.compile(r"\b(list|checklist|classes|labels|categories)\b", re.IGNORECASE)
 _FORMATS = "Give UTF-8 text with a class name on each line, or a CSV, TSV or xlsx table."
 _ADD_HEADER = "Add a header row that names the columns 'label' and 'description'"
 
@@ -234,7 +237,7 @@ def _table_entries(
 def _list_entries(file: Path, rows: Iterable[NumberedRow], is_csv: bool) -> Iterator[_Entry]:
     """Read one name from each row. In a CSV file, a bare separator may start another column."""
     has_header = None
-    for line, cells in rows:
+    for line, cells in _below_title(file, iter(rows)):
         if not (filled := [cell for cell in cells if normalise_label(cell)]):
             yield _Entry(line, "".join(cells))  # so that binary zeros are reported
             continue
@@ -259,6 +262,28 @@ def _list_entries(file: Path, rows: Iterable[NumberedRow], is_csv: bool) -> Iter
                 "delete the lines above it. If it is a class, write 'label' on a new first line."
             )
         yield _Entry(line, name)
+
+
+def _below_title(file: Path, rows: Iterator[NumberedRow]) -> Iterator[NumberedRow]:
+    """Skip a title that is marked as one, and refuse first lines that only may be one."""
+    head = list(islice(rows, 100))
+    texts = ((line, normalise_label(" ".join(cells))) for line, cells in head)
+    filled = [(line, text) for line, text in texts if text and not text.startswith("```")]
+    if len(filled) < 2 or _is_list_header(filled[0][1]):
+        return chain(head, rows)
+    marked = [i for i, (_, text) in enumerate(filled) if _HEADING.fullmatch(text)]
+    if marked == [0] or (marked == [1] and filled[1][1][-1] in "=-"):
+        return chain((row for row in head if row[0] > filled[marked[0]][0]), rows)
+    # An empty line sets the first lines apart only if the names below have none between them.
+    gaps = [i for i, (a, b) in enumerate(pairwise(filled), start=1) if b[0] > a[0] + 1]
+    is_apart = len(gaps) == 1 and gaps[0] <= 3 and len(filled) - gaps[0] >= 3
+    line, text = filled[0]
+    if is_apart or marked[:1] == [0] or _TITLE_WORD.search(text):
+        raise FieldmarkError(
+            f"{file}, line {line}: '{text[:60]}' could be a title or a class. If it is a title, "
+            "delete it. If it is a class, write 'label' on a new first line."
+        )
+    return chain(head, rows)
 
 
 def _collect(file: Path, entries: Iterable[_Entry]) -> dict[str, str]:
