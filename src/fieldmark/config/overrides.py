@@ -28,8 +28,9 @@ def merge_overrides(config: Path | None, flags: Mapping[str, Any]) -> dict[str, 
     stored = _flatten(read_config(config))
     if stored.get("data") and isinstance(stored["data"], str):
         stored["data"] = config.parent / user_path(stored["data"])
-    if isinstance(classes := stored.get("classes"), str) and classes.lower() != "none":
-        stored["classes"] = config.parent / user_path(classes)
+    for key in ("classes", "images"):
+        if isinstance(path := stored.get(key), str) and path.lower() != "none":
+            stored[key] = config.parent / user_path(path)
     outdated = _outdated(stored, given) | given.keys()
     return {key: value for key, value in stored.items() if key not in outdated} | given
 

@@ -39,6 +39,7 @@ from fieldmark.runs.folder import PHOTOS_DIGEST, PINNED
 _INCIDENTAL = {"data", "classes", "report", "tensorboard", *field_names(RuntimeConfig)} - {
     "precision"
 }
+_INCIDENTAL.add("images")  # like `data`, it counts through the digest of the photos
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,7 +206,7 @@ def resolve(overrides: Mapping[str, Any]) -> RunConfig:
 
 
 def _absolute_sources(given: DataConfig, is_auto: bool) -> dict[str, Any]:
-    """`data`, and `classes` if it is a file, independent of the working folder."""
+    """`data`, `images`, and `classes` if it is a file, independent of the working folder."""
     if not (given.data or given.classes):
         raise FieldmarkError(
             "Give DATA: class folders, a label table or a benchmark's folder. For a model from "
@@ -214,6 +215,8 @@ def _absolute_sources(given: DataConfig, is_auto: bool) -> dict[str, Any]:
     if given.classes and not is_auto:
         raise FieldmarkError("--classes is for --method auto. Leave one of them out.")
     sources = {"data": given.data and str(user_path(given.data).absolute())}
+    if given.images:
+        sources["images"] = str(user_path(given.images).absolute())
     if isinstance(given.classes, str):
         sources["classes"] = str(user_path(given.classes).absolute())
     return sources

@@ -8,6 +8,9 @@ from fieldmark.engine.runtime import RuntimeConfig
 from fieldmark.models.adapters import ADAPTERS, Adapter, AllLayers, TopBlocks
 from fieldmark.options import option
 
+# They say how DATA is read, and do not apply to a table that fieldmark wrote in its place.
+LAYOUT_SETTINGS = ("image_column", "label_column", "images", "class_level")
+
 
 @dataclass(frozen=True, kw_only=True)
 class GeneralConfig:
@@ -38,6 +41,10 @@ class DataConfig:
     score_test: bool = option(True, "false: the test photos are left out of the run")
     image_column: str | None = option(None, "a table's column of photos")
     label_column: str | None = option(None, "a table's column of labels")
+    images: str | None = option(None, "the folder of a table's photos", legacy=None)
+    class_level: Literal["top", "leaf"] | None = option(
+        None, "which of nested folders are the classes; none: top, or a table", legacy=None
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

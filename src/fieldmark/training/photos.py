@@ -12,7 +12,7 @@ from fieldmark.data.class_list import match_labels
 from fieldmark.data.dataset import Dataset, Sample, Splits
 from fieldmark.data.duplicates import Survey, join_duplicates
 from fieldmark.data.layouts import read_dataset
-from fieldmark.data.names import natural_key
+from fieldmark.data.names import describe_classes, natural_key
 from fieldmark.data.splits import class_names, make_splits
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.features.survey import report_unreadable, survey
@@ -26,7 +26,15 @@ def read_photos(config: DataConfig, out: Path) -> tuple[Survey, Dataset]:
     """Read and survey the data, with each picture's duplicates in one group."""
     data = Path(config.data)
     check_outside(out, data)
-    dataset = read_dataset(data, image_column=config.image_column, label_column=config.label_column)
+    if config.images:
+        check_outside(out, Path(config.images))
+    dataset = read_dataset(
+        data,
+        config.image_column,
+        config.label_column,
+        images=config.images,
+        class_level=config.class_level,
+    )
     if not config.score_test:
         kept = tuple(sample for sample in dataset.samples if sample.split != "test")
         dataset = replace(dataset, samples=kept)
@@ -75,6 +83,7 @@ def split_photos(
         f"Data: {dataset.layout}, {len(splits.classes):,} classes; {len(splits.train):,} training, "
         f"{len(splits.val):,} validation and {len(splits.test):,} test photos."
     )
+    logger.info(describe_classes(splits.classes))
     for note in (*dataset.notes, *splits.notes):
         logger.warning(f"Note: {note}")
     if config.balance == "auto" and should_balance(config, splits):
