@@ -9,6 +9,7 @@ from typing import Any
 
 from fieldmark import progress
 from fieldmark.config.run_config import RunConfig
+from fieldmark.config.settings import LAYOUT_SETTINGS
 from fieldmark.data.dataset import Splits
 from fieldmark.data.names import pluralise
 from fieldmark.engine.runtime import launch
@@ -28,7 +29,7 @@ _BRIEF: dict[str, Any] = {
     "val_fraction": 0,
     "report": False,
 }
-_BRIEF |= {"seed": 0, "shots": None, "rate": None, "image_column": None, "label_column": None}
+_BRIEF |= {"seed": 0, "shots": None, "rate": None, **dict.fromkeys(LAYOUT_SETTINGS)}
 
 
 def estimate(study: Study) -> dict[str, Any]:

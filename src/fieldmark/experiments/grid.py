@@ -13,13 +13,14 @@ from fieldmark.algorithms.registry import find_method
 from fieldmark.config.auto import AUTO, AutoOptions, is_auto
 from fieldmark.config.overrides import merge_overrides, split_overrides
 from fieldmark.config.run_config import RunConfig, resolve
+from fieldmark.config.settings import LAYOUT_SETTINGS
 from fieldmark.data.names import pluralise
 from fieldmark.errors import FieldmarkError
 
 MAX_CELLS = 10_000
 MAX_TRIALS = 1_000
 
-_CHOOSE_PHOTOS = {"seed", "shots", "rate", "val_fraction", "image_column", "label_column"}
+_CHOOSE_PHOTOS = {"seed", "shots", "rate", "val_fraction", *LAYOUT_SETTINGS}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from fieldmark.config.run_config import RunConfig
+from fieldmark.config.settings import LAYOUT_SETTINGS
 from fieldmark.data.digests import digest_of_splits, json_digest
 from fieldmark.errors import FieldmarkError
 from fieldmark.experiments.folder import StudyFolder, file_name
@@ -60,7 +61,7 @@ def adopt_cell(
 
 def _identity(config: RunConfig, photos: StudyPhotos) -> dict[str, Any]:
     typed = {"seed", *config.explicit} - _IGNORED
-    typed -= {"image_column", "label_column"} if photos.table else set()
+    typed -= set(LAYOUT_SETTINGS if photos.table else ())
     typed |= {"backbone"} if config.method else set()
     values, files = config.settings() | asdict(config.options), config.identity("")
     for key in typed & {"size", "decode_side", "interpolation"}:  # as typed, not as resolved

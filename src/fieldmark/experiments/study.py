@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fieldmark.config.run_config import RunConfig
+from fieldmark.config.settings import LAYOUT_SETTINGS
 from fieldmark.errors import FieldmarkError, require
 from fieldmark.experiments import migration
 from fieldmark.experiments.folder import FORMAT, StudyFolder, file_name
@@ -124,13 +125,14 @@ class Study:
                 "Each training of a study takes one device. Drop devices, and use several through "
                 "--ray."
             )
-        if (key := (data.data, data.image_column, data.label_column)) not in self.datasets:
+        key = (data.data, *(getattr(data, name) for name in LAYOUT_SETTINGS))
+        if key not in self.datasets:
             self.datasets[key] = StudyPhotos(data, out, needs_test=not self.only_tune)
         photos = self.datasets[key]
         if config.method is None and "use_validation" not in config.explicit:
             config = config.updated(use_validation=False)  # or auto trains on more than the rest
         if photos.table:
-            config = config.updated(data=photos.table_path, image_column=None, label_column=None)
+            config = config.updated(data=photos.table_path, **dict.fromkeys(LAYOUT_SETTINGS))
         tests = {name: path.absolute() for name, path in cell.tests.items()}
         cell = replace(cell, config=config, tests=tests)
         self.photos[cell] = photos
