@@ -47,6 +47,7 @@ def test_train_evaluate_and_predict(run, photos, tiny, tmp_path):
     trained = run("train", photos, "--out", tmp_path, "--shots", 5, "--json", *flags(tiny["cnn"]))
     assert trained.status == 0
     assert trained.err.startswith("Data: class folders, 3 classes; 12 training, 3 validation")
+    assert trained.err.splitlines()[1].startswith("Classes: ")
     metrics = json.loads(trained.out)
     scores = json.loads(run("evaluate", tmp_path, photos, "--json").out)
     assert scores.keys() == {"count", "top1", "top5", "balanced", "ece"}

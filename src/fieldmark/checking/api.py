@@ -39,6 +39,8 @@ def check(
     device: str = "auto",
     image_column: str | None = None,
     label_column: str | None = None,
+    images: str | PathLike[str] | None = None,
+    class_level: str | None = None,
     quiet: bool = False,
 ) -> dict[str, Any]:
     """Say what was read from `data` and what is wrong with it. Nothing in `data` is changed.
@@ -53,6 +55,8 @@ def check(
         device: auto, cpu, mps, cuda or cuda:N.
         image_column: A table's column of photos.
         label_column: A table's column of labels.
+        images: The folder of a table's photos, if it is elsewhere.
+        class_level: Which of nested folders are the classes: top, or leaf for each photo's own.
         quiet: Log nothing.
 
     Returns:
@@ -64,7 +68,11 @@ def check(
     """
     with progress.quiet_logging(quiet):
         page_path = None if page is None else _page_path(user_path(page), user_path(data))
-        dataset, found = _read(user_path(data), image_column, label_column)
+        if page_path and images:
+            check_outside(page_path, user_path(images), "--page")
+        dataset, found = _read(
+            user_path(data), image_column, label_column, images=images, class_level=class_level
+        )
         classes = class_names(dataset, dataset.samples)
         logger.info(f"Checking {pluralise(len(dataset.samples), 'photo')} ({dataset.layout}).")
 
@@ -131,10 +139,10 @@ def _write_page(page: Path, result: dict[str, Any], found: list[Finding], data: 
 
 
 def _read(
-    data: Path, image_column: str | None, label_column: str | None
+    data: Path, image_column: str | None, label_column: str | None, **options: Any
 ) -> tuple[Dataset, list[Finding]]:
     try:
-        return read_dataset(data, image_column=image_column, label_column=label_column), []
+        return read_dataset(data, image_column, label_column, **options), []
     except FaultyRows as error:
         samples = tuple(sorted(error.dataset.samples, key=attrgetter("path")))
         return replace(error.dataset, samples=samples), list(findings.of_rows(error))

@@ -25,6 +25,8 @@ def check(
     size: Annotated[int | None, Option(help="That model's input side, in pixels.")] = None,
     image_column: common.ImageColumn = None,
     label_column: common.LabelColumn = None,
+    images: common.Images = None,
+    class_level: common.ClassLevel = None,
     device: common.Device = "auto",
     quiet: common.Quiet = False,
     as_json: common.AsJson = False,
@@ -36,7 +38,7 @@ def check(
 
 def _lines(result: Mapping[str, Any]) -> Iterator[str]:
     from fieldmark.checking.findings import KINDS
-    from fieldmark.data.names import pluralise
+    from fieldmark.data.names import describe_classes, pluralise
 
     counts = result["counts"]
     yield (
@@ -44,6 +46,7 @@ def _lines(result: Mapping[str, Any]) -> Iterator[str]:
         f"{counts['train']:,} training, {counts['val']:,} validation and {counts['test']:,} "
         "test photos."
     )
+    yield describe_classes(result["classes"])
     yield from (f"Note: {note}" for note in result["notes"])
     for kind, title in KINDS.items():
         if messages := [each["message"] for each in result["findings"] if each["kind"] == kind]:

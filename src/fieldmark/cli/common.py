@@ -18,6 +18,13 @@ SkipUnreadable = Annotated[
 ModelPath = Annotated[Path, Argument(help="A run folder or its model.safetensors.")]
 ImageColumn = Annotated[str | None, Option(help="A table's column of photos.")]
 LabelColumn = Annotated[str | None, Option(help="A table's column of labels.")]
+Images = Annotated[
+    Path | None, Option(metavar="DIR", help="The folder of a table's photos, if it is elsewhere.")
+]
+ClassLevel = Annotated[
+    str | None,
+    Option(help="Which of nested folders are the classes: top, or leaf for each photo's own."),
+]
 ClassList = Annotated[
     Path | None,
     Option(

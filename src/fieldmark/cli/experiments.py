@@ -35,6 +35,8 @@ def compare(
     tests: Annotated[
         list[Path] | None, Option("--test", metavar="DATA", help="Another test set; repeatable.")
     ] = None,
+    images: common.Images = None,
+    class_level: common.ClassLevel = None,
     backbone: common.BackboneName = None,
     architecture: common.ArchitectureName = None,
     size: common.Size = None,
@@ -75,6 +77,8 @@ def tune(
     method: Annotated[str, Option(help="See `fieldmark methods`; or FILE.py:Class.")],
     trials: Annotated[int, Option(help="In all. Raise it later to go on.")] = 20,
     parallel: Annotated[int, Option(help="Trials that may run at once on Ray.")] = 4,
+    images: common.Images = None,
+    class_level: common.ClassLevel = None,
     backbone: common.BackboneName = None,
     architecture: common.ArchitectureName = None,
     size: common.Size = None,

@@ -25,6 +25,8 @@ def train(
         Path | None, Argument(help="Class folders, a label table, or a benchmark's folder.")
     ] = None,
     classes: common.ClassList = None,
+    images: common.Images = None,
+    class_level: common.ClassLevel = None,
     method: MethodName = None,
     budget: Annotated[
         str | None, Option(help="How long auto may train, such as 90s or 1h. Default: 10m.")

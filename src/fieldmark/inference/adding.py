@@ -14,7 +14,7 @@ from fieldmark import progress
 from fieldmark.data.class_list import match_labels, read_classes
 from fieldmark.data.dataset import Dataset, Sample
 from fieldmark.data.layouts import read_dataset
-from fieldmark.data.names import natural_key, pluralise
+from fieldmark.data.names import describe_classes, natural_key, pluralise
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.evaluation.ood import class_means
 from fieldmark.heads.incremental import fit_new_rows
@@ -43,6 +43,8 @@ def add(
     margin: float | None = None,
     image_column: str | None = None,
     label_column: str | None = None,
+    images: str | PathLike[str] | None = None,
+    class_level: str | None = None,
     skip_unreadable: bool = False,
     device: str = "auto",
     quiet: bool = False,
@@ -59,6 +61,8 @@ def add(
             0 treats all classes alike. By default 1, and 2 on a fine-tuned backbone.
         image_column: A table's column of photos.
         label_column: A table's column of labels.
+        images: The folder of a table's photos, if it is elsewhere.
+        class_level: Which of nested folders are the classes: top, or leaf for each photo's own.
         skip_unreadable: Go on without photos that cannot be read.
         device: auto, cpu, mps, cuda or cuda:N.
         quiet: Log nothing.
@@ -76,17 +80,20 @@ def add(
     if margin is not None and not 0 <= margin < math.inf:
         raise FieldmarkError(f"margin must be 0 or more, such as 1, not {margin:g}.")
     with progress.quiet_logging(quiet):
-        if data is not None:
-            check_outside(user_path(out), user_path(data))
+        for folder in (data, images):
+            if folder is not None:
+                check_outside(user_path(out), user_path(folder))
         target, bundle = _target(user_path(out)), read_model(user_path(model))
         if bundle.prototypes is None:
             raise FieldmarkError(
                 f"{user_path(model)} holds no prototypes, which adding needs: it is of format 1, "
                 "or was made from names alone. Train it again, with all the classes."
             )
-        dataset = (
-            None if data is None else read_dataset(user_path(data), image_column, label_column)
-        )
+        dataset = None
+        if data is not None:
+            dataset = read_dataset(
+                user_path(data), image_column, label_column, images=images, class_level=class_level
+            )
         samples = _new_samples(dataset, bundle.classes, bool(classes)) if dataset else []
         labels = {*bundle.classes, *(sample.label for sample in samples)}
         listed = match_labels(read_classes(classes), labels)
@@ -237,6 +244,7 @@ def _new_samples(dataset: Dataset, classes: Sequence[str], may_be_none: bool) ->
     logger.info(
         f"Read {dataset.root} as {dataset.layout}; using {pluralise(len(samples), 'photo')}."
     )
+    logger.info(describe_classes(sample.label for sample in dataset.samples))
     notes = list(dataset.notes)
     if tests := len(dataset.samples) - len(usable):
         notes.append(f"Left out {pluralise(tests, 'test photo')}; `evaluate` scores those.")

@@ -11,6 +11,7 @@ from torch import Tensor
 from fieldmark import progress
 from fieldmark.data.dataset import Dataset, Sample
 from fieldmark.data.layouts import read_dataset
+from fieldmark.data.names import describe_classes
 from fieldmark.errors import FieldmarkError, truncate_list
 from fieldmark.evaluation.metrics import class_coverage, score
 from fieldmark.features.survey import report_unreadable
@@ -32,6 +33,8 @@ def evaluate(
     *,
     image_column: str | None = None,
     label_column: str | None = None,
+    images: str | PathLike[str] | None = None,
+    class_level: str | None = None,
     skip_unreadable: bool = False,
     quiet: bool = False,
 ) -> dict[str, Any]:
@@ -44,6 +47,8 @@ def evaluate(
         data: Labelled photos, in any layout that `train` reads.
         image_column: A table's column of photos.
         label_column: A table's column of labels.
+        images: The folder of a table's photos, if it is elsewhere.
+        class_level: Which of nested folders are the classes: top, or leaf for each photo's own.
         skip_unreadable: Go on without photos that cannot be read.
         quiet: Log nothing.
 
@@ -55,7 +60,9 @@ def evaluate(
         >>> fieldmark.evaluate("runs/moths", "other-site/")["top1"]
     """
     with progress.quiet_logging(quiet):
-        dataset = read_dataset(Path(data), image_column=image_column, label_column=label_column)
+        dataset = read_dataset(
+            Path(data), image_column, label_column, images=images, class_level=class_level
+        )
         model = model if isinstance(model, Model) else load(model)
         samples = _held_out(dataset)
         names = {sample.label for sample in samples}
@@ -106,6 +113,7 @@ def _held_out(dataset: Dataset) -> list[Sample]:
     logger.info(
         f"Read {dataset.root} as {dataset.layout}; scoring {which} {len(samples):,} photos."
     )
+    logger.info(describe_classes(sample.label for sample in samples))
     for note in dataset.notes:
         logger.warning(f"Note: {note}")
     return samples
