@@ -2,8 +2,10 @@
 
     python -m benchmarks.million_rows [--rows N]
 
-The table names empty files, since listing opens none. The search gets made-up fingerprints with
-1,000 planted copies, at a tenth of the size too, to show how its time grows. Decoding is not timed.
+The table names empty files, since listing opens none. It is read with their paths, and again with
+their bare names, which must be found among a thousand folders. The search gets made-up fingerprints
+with 1,000 planted copies, at a tenth of the size too, to show how its time grows. Decoding is not
+timed.
 """
 
 import argparse
@@ -26,8 +28,9 @@ PER_FOLDER, CLASSES, COPIES = 1000, 1000, 1000
 
 
 def write_table(folder: Path, rows: int) -> None:
-    with (folder / "labels.csv").open("w") as table:
+    with (folder / "labels.csv").open("w") as table, (folder / "names.csv").open("w") as names:
         table.write("image,label,split,group\n")
+        names.write("image,label,split,group\n")
         for row in range(rows):
             path = f"photos/{row // PER_FOLDER:04}/IMG_{row:07}.jpg"
             if row % PER_FOLDER == 0:
@@ -38,12 +41,14 @@ def write_table(folder: Path, rows: int) -> None:
                 os.link(first, f"{folder}/{path}")  # far quicker than a new file
             group = row // 3
             split = "train" if group % 7 else "test"
-            table.write(f"{path},Species {group % CLASSES},{split},specimen-{group}\n")
+            rest = f"Species {group % CLASSES},{split},specimen-{group}\n"
+            table.write(f"{path},{rest}")
+            names.write(f"{path.rpartition('/')[2]},{rest}")
 
 
-def list_and_split(folder: Path) -> dict[str, float]:
+def list_and_split(table: Path) -> dict[str, float]:
     started = time.perf_counter()
-    dataset = read_dataset(folder)
+    dataset = read_dataset(table)
     listed = time.perf_counter()
     splits = make_splits(dataset, seed=0)
     return {
@@ -81,12 +86,13 @@ def main() -> None:
     rows = parser.parse_args().rows
     with tempfile.TemporaryDirectory() as folder:
         write_table(Path(folder), rows)
-        table = apart(list_and_split, Path(folder))
+        table = apart(list_and_split, Path(folder, "labels.csv"))
+        bare_names = apart(list_and_split, Path(folder, "names.csv"))
     searches = [apart(search, count) for count in (rows // 10, rows)]
 
     from benchmarks.results import save  # imports torch, which the measured processes must not
 
-    save("million-rows", {"table": table, "duplicate_search": searches})
+    save("million-rows", {"table": table, "bare_names": bare_names, "duplicate_search": searches})
 
 
 if __name__ == "__main__":
