@@ -41,8 +41,8 @@ from fieldmark.runs.folder import PHOTOS_DIGEST, PINNED
 
 # They say where a run happens and what it displays, and have no part in its identity.
 _INCIDENTAL = {"data", "classes", "report", *TRACKERS, *field_names(RuntimeConfig)} - {"precision"}
-# These act through the photos' groups and the method's options, which the identity holds.
-_INCIDENTAL |= {"duplicate_search", "method_defaults"}
+# These act through the photos' digest and the method's options, which the identity holds.
+_INCIDENTAL |= {"images", "duplicate_search", "method_defaults"}
 _LORA = ("lora_rank", "lora_alpha")
 _RANDAUGMENT = ("randaugment_ops", "randaugment_magnitude")
 
@@ -242,7 +242,7 @@ def resolve(overrides: Mapping[str, Any]) -> RunConfig:
 
 
 def _absolute_sources(given: DataConfig, is_auto: bool) -> dict[str, Any]:
-    """`data`, and `classes` if it is a file, independent of the working folder."""
+    """`data`, `images`, and `classes` if it is a file, independent of the working folder."""
     if not (given.data or given.classes):
         raise FieldmarkError(
             "Give DATA: class folders, a label table or a benchmark's folder. For a model from "
@@ -251,6 +251,8 @@ def _absolute_sources(given: DataConfig, is_auto: bool) -> dict[str, Any]:
     if given.classes and not is_auto:
         raise FieldmarkError("--classes is for --method auto. Leave one of them out.")
     sources = {"data": given.data and str(user_path(given.data).absolute())}
+    if given.images:
+        sources["images"] = str(user_path(given.images).absolute())
     if isinstance(given.classes, str):
         sources["classes"] = str(user_path(given.classes).absolute())
     return sources
