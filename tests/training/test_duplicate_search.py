@@ -7,6 +7,7 @@ import pytest
 import fieldmark
 from fieldmark.config.settings import DataConfig
 from fieldmark.training.photos import read_photos
+from tests.photo_sets import write_set
 from tests.rig_photos import rig_photo
 
 
@@ -66,3 +67,11 @@ def test_a_study_keeps_its_cells(data, tiny, tmp_path):
     (tmp_path / "study.json").write_text('{"format": 2, "first_format": 2}')
     assert fieldmark.compare(data, tmp_path, **settings) == first  # which writes study.json anew
     assert fieldmark.compare(data, tmp_path, dry_run=True, **settings)["finished"] == 1
+
+
+@pytest.mark.parametrize(("search", "grouped"), [("detail", 2), ("thumbnail", 0)])
+def test_only_the_present_search_groups_versions_by_name(search, grouped, tmp_path):
+    data = write_set(tmp_path / "data")
+    (data / "train/red/1.png").rename(data / "train/red/0_aug1.png")
+    _, dataset = read_photos(DataConfig(data=str(data), duplicate_search=search), tmp_path / "run")
+    assert sum("versions of" in str(sample.group) for sample in dataset.samples) == grouped

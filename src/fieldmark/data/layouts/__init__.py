@@ -28,11 +28,12 @@ def read_dataset(
     *,
     images: str | PathLike[str] | None = None,
     class_level: str | None = None,
+    groups_versions: bool = True,
 ) -> Dataset:
     """List the labelled photos in a folder or a table, sorted by path, without opening any.
 
     `images` is the folder of a table's photos. `class_level`, top or leaf, says that folders are
-    the classes, and which.
+    the classes, and which. `groups_versions` keeps a photo with its augmented versions.
     """
     chosen = {"image": image_column, "label": label_column}
     try:
@@ -47,7 +48,7 @@ def read_dataset(
     dataset = replace(dataset, samples=tuple(sorted(dataset.samples, key=attrgetter("path"))))
     notes = case_notes(labels)
     if remedy := _TO_LEAVE_OUT.get(dataset.layout):  # a benchmark is read as it is published
-        dataset = group_versions(dataset)
+        dataset = group_versions(dataset) if groups_versions else dataset
         notes += placeholder_notes(labels, remedy)
     return replace(dataset, notes=(*dataset.notes, *notes))
 
