@@ -28,6 +28,7 @@ Record = dict[str, Any]
 
 DATASETS = {"cub_200_2011": "Birds", "aircraft": "Aircraft", "cars": "Cars"}
 DATASETS |= {"coins": "Coins", "solar-cells": "Solar cells"}
+NOT_RUN = "not run"
 UNEVEN = "solar-cells"  # the one set whose top-1 and balanced accuracy differ much
 PHOTOS = {"5-shots": "Five", "all": "All"}
 PLAIN_SCRIPTS = {
@@ -117,24 +118,32 @@ def mean_top1(records: list[Record]) -> str:
 def comparisons() -> Iterator[tuple[Record, dict[str, float], list[Record]]]:
     """For each set and number of photos: its first cells, each tool's score, and the records.
 
-    A peer's score is its mean over the draws that fieldmark ran, if it has them all.
+    A peer's score is its mean over the draws that fieldmark ran, if it has them all. The peers
+    that fine-tune have ten minutes, so they stand only beside runs of that budget.
     """
     for photos, (dataset, title) in product(PHOTOS, DATASETS.items()):
-        found = {"fieldmark": runs(dataset, f"{photos}-10m")}
-        seeds = [path.stem.rpartition("-")[2] for path in run_paths(dataset, f"{photos}-10m")]
-        for peer in (*PLAIN_SCRIPTS, *TUNED_PEERS):
-            names = [f"peer-{peer}-{dataset}-{photos}-seed-{seed}" for seed in seeds or ["0"]]
+        budget = "10m" if run_paths(dataset, f"{photos}-10m") else "2m"
+        found = {"fieldmark": runs(dataset, f"{photos}-{budget}")}
+        seeds = [path.stem.rpartition("-")[2] for path in run_paths(dataset, f"{photos}-{budget}")]
+        for peer in (*PLAIN_SCRIPTS, *(TUNED_PEERS if budget == "10m" else ())):
+            names = [f"peer-{peer}-{dataset}-{photos}-seed-{seed}" for seed in seeds]
             if all((RESULTS / f"{name}.json").exists() for name in names):
                 found[peer] = list(map(load, names))
         for score in ("top1", "balanced") if dataset == UNEVEN and photos == "all" else ("top1",):
             cells = {"Set": title if score == "top1" else f"{title}, balanced accuracy"}
             means = {k: mean(each["test"][score] for each in v) for k, v in found.items() if v}
-            yield cells | {"Photos a class": PHOTOS[photos]}, means, [*chain(*found.values())]
+            cells |= {"Photos a class": PHOTOS[photos], "Budget": budget}
+            yield cells, means, [*chain(*found.values())]
 
 
 def best_of(scores: dict[str, float], tools: Iterable[str]) -> str:
     measured = [scores[tool] for tool in tools if tool in scores]
-    return f"{percent(max(measured))}%" if measured else "not run"
+    return f"{percent(max(measured))}%" if measured else NOT_RUN
+
+
+def without_empty_columns(rows: list[Record]) -> list[Record]:
+    kept = [title for title in rows[0] if any(row[title] != NOT_RUN for row in rows)]
+    return [{title: row[title] for title in kept} for row in rows]
 
 
 @table
@@ -148,7 +157,7 @@ def headline() -> str:
         cells | {title: best_of(scores, tools) for title, tools in columns.items()}
         for cells, scores, _ in comparisons()
     ]
-    return markdown(rows)
+    return markdown(without_empty_columns(rows))
 
 
 @table
@@ -162,7 +171,7 @@ def peers() -> str:
             row["Errors against the best script"] = f"{change:+.0%}".replace("-", "\N{MINUS SIGN}")
         rows.append(row)
         records += found
-    return markdown(rows, *records)
+    return markdown(without_empty_columns(rows), *records)
 
 
 def shipped_model(record: Record) -> str:
@@ -327,10 +336,11 @@ def planted_faults() -> str:
 @table
 def million_rows() -> str:
     record = load("million-rows")
-    listing = record["table"]
+    listing, by_name = record["table"], record["bare_names"]
     tasks = [
         ("Listing a table", listing["rows"], listing["list_seconds"], listing),
         ("Splitting it, in the same process", listing["rows"], listing["split_seconds"], listing),
+        ("Listing it by bare file names", by_name["rows"], by_name["list_seconds"], by_name),
         *(
             ("Searching for copies", s["photos"], s["seconds"], s)
             for s in record["duplicate_search"]

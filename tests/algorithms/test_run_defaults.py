@@ -66,5 +66,5 @@ def test_a_step_of_auto_keeps_the_former_defaults_unless_it_names_others():
 def test_a_study_of_the_first_release_keeps_the_former_defaults(photos, tiny, tmp_path):
     (tmp_path / MARKER).write_text('{"format": 1}')
     for folder, weight in ((tmp_path, 2.3), (tmp_path / "new", None)):
-        study = Study(grid({"co": "co-tuning"}, photos, settings=tiny["cnn"]), folder)
+        study = Study(grid({"co": {"method": "co-tuning"}}, photos, settings=tiny["cnn"]), folder)
         assert study.cells[0].config.options.weight == weight

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from fieldmark.config.overrides import SETTINGS
+from fieldmark.config.recipes import FIXED_OPTIONS
 from fieldmark.config.run_config import RunConfig, resolve
 from fieldmark.engine.logs import TRACKERS
 from fieldmark.errors import FieldmarkError, suggest
@@ -128,8 +129,8 @@ def departures(
 
 
 def _shortened(full: RunConfig, scale: float) -> dict[str, Any]:
-    """That share of the length, with the method's own defaults where the paper's need long runs."""
-    optim, defaults = full.optim, _options(full.general.method)
+    """That share of the length, with milder options where the paper's need long runs."""
+    optim, defaults = full.optim, FIXED_OPTIONS.get(full.general.method, {})
     changes = {key: defaults[key] for key in _NEED_LONG_RUNS if key in defaults}
     changes["epochs"] = epochs = max(1, round(optim.epochs * scale))
     if optim.steps_per_epoch is not None:
