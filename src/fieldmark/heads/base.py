@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fieldmark.evaluation.ood import class_means
 from fieldmark.heads.covariance import WithinClassCovariance
 from fieldmark.heads.names import blend, interpolation, name_scale, named_rows
+from fieldmark.parts.linear import linear_from, weight_and_bias
 
 
 class LabelledFeatures(NamedTuple):
@@ -120,11 +121,8 @@ class HeadSolver:
 
     def to_linear(self, fold: FoldFeatures, scale: float = 1) -> nn.Linear:
         """The fitted head as a layer, with its logits multiplied by `scale`."""
-        layer = nn.Linear(fold.width, fold.classes, device="meta")
-        layer.weight, layer.bias = (
-            nn.Parameter(scale * each) for each in self.fit_with_names(fold)
-        )
-        return layer
+        weight, bias = self.fit_with_names(fold)
+        return linear_from(scale * weight, scale * bias)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,5 +131,4 @@ class LearntHead(HeadSolver):
 
     def fit(self, fold: FoldFeatures) -> tuple[Tensor, Tensor]:
         assert fold.learnt is not None
-        state = {name: value.cpu() for name, value in fold.learnt.state_dict().items()}
-        return state["weight"], state.get("bias", torch.zeros(fold.classes))
+        return weight_and_bias(fold.learnt)

@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 
 from fieldmark import progress
@@ -25,6 +25,7 @@ from fieldmark.inference.scoring import labelled_outputs
 from fieldmark.models.devices import choose_device
 from fieldmark.models.net import Net, members_of, without_members
 from fieldmark.models.text import reads_text
+from fieldmark.parts.linear import linear_from, weight_and_bias
 from fieldmark.progress import logger
 from fieldmark.runs.files import check_outside, user_path
 from fieldmark.runs.folder import MODEL
@@ -195,14 +196,8 @@ def _text_backbone(net: Net) -> tuple[str, int, float] | None:
 
 def _calibrated_head(bundle: ModelBundle) -> tuple[Tensor, Tensor]:
     """The weight and bias whose softmax is the model's confidence."""
-    weight, bias = _head(bundle)
+    weight, bias = weight_and_bias(bundle.net.head)
     return weight / bundle.calibration.temperature, bias / bundle.calibration.temperature
-
-
-def _head(bundle: ModelBundle) -> tuple[Tensor, Tensor]:
-    head = bundle.net.head
-    bias = torch.zeros(len(head.weight)) if head.bias is None else head.bias
-    return head.weight.cpu(), bias.cpu()
 
 
 def _extended(
@@ -211,11 +206,9 @@ def _extended(
     """With these rows after those of `_calibrated_head`."""
     assert bundle.prototypes is not None
     net, calibration = bundle.net, bundle.calibration
-    head = nn.Linear(weight.shape[1], len(bundle.classes) + len(names), device="meta")
-    head.weight, head.bias = (
-        nn.Parameter(torch.cat([old, new * calibration.temperature]), requires_grad=False)
-        for old, new in zip(_head(bundle), (weight, bias), strict=True)
-    )
+    pairs = zip(weight_and_bias(net.head), (weight, bias), strict=True)
+    rows = (torch.cat([old, new * calibration.temperature]) for old, new in pairs)
+    head = linear_from(*rows).requires_grad_(False)
     return replace(
         bundle,
         net=Net(net.backbone, head, net.neck, members_of(net)).eval(),

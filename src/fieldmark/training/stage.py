@@ -86,7 +86,7 @@ def fit_stage(context: RunContext, stage: Stage) -> FitResult:
             solver, width, held_out = on_main(lambda: select_tuned_head(folds))
         else:
             solver, width, held_out = cross_validate(LearntHead(), folds)
-    folds = [replace(each.narrowed(width)) for each in folds]  # without their cached covariances
+    folds = [each.narrowed(width) for each in folds]
     fold = folds[0]
     final = fold.joined() if stage.refit else fold
     if uses_solved_head(config) or stage.solve_head:
@@ -97,7 +97,7 @@ def fit_stage(context: RunContext, stage: Stage) -> FitResult:
         net=Net(backbone, layer, neck),
         prototypes=final.prototypes,
         solver=solver,
-        folds=folds,
+        folds=[replace(each) for each in folds],  # without their cached covariances
         held_out=held_out,
         history=state.history,
         kept_epoch=state.kept_epoch,

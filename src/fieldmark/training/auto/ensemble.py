@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fieldmark.evaluation.calibration import calibrate
 from fieldmark.evaluation.held_out import HeldOut
@@ -14,6 +14,7 @@ from fieldmark.evaluation.ood import ood_score
 from fieldmark.heads.base import FoldFeatures, LabelledFeatures
 from fieldmark.models.members import Member
 from fieldmark.models.net import Net
+from fieldmark.parts.linear import linear_from, weight_and_bias
 from fieldmark.training.auto.ranking import NEGLIGIBLE
 from fieldmark.training.stage import FitResult
 
@@ -82,12 +83,9 @@ def average(results: Sequence[FitResult], weights: Sequence[float]) -> FitResult
     scales = [2.0 ** round(math.log2(lengths[0] / length)) for length in lengths]
     factors = [w / each.calibration.temperature for w, each in zip(weights, results, strict=True)]
 
-    heads = [result.net.head.cpu() for result in results]
+    rows, biases = zip(*(weight_and_bias(result.net.head) for result in results), strict=True)
     per_feature = [factor / scale for factor, scale in zip(factors, scales, strict=True)]
-    weight = _join([head.weight for head in heads], per_feature)
-    biases = [torch.zeros(len(weight)) if head.bias is None else head.bias for head in heads]
-    head = nn.Linear(weight.shape[1], len(weight), device="meta")
-    head.weight, head.bias = nn.Parameter(weight), nn.Parameter(_weighted_sum(biases, factors))
+    head = linear_from(_join(rows, per_feature), _weighted_sum(biases, factors))
     members = [
         Member(result.net.backbone, first.net.backbone.inputs, scale)
         for result, scale in zip(results[1:], scales[1:], strict=True)
