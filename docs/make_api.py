@@ -19,6 +19,8 @@ and a `Run` serves as its folder. Input that you can fix raises `FieldmarkError`
 generated from the docstrings, and `help(NAME)` adds the types.
 """
 SECTIONS = {
+    "Labelling": "label Labelling Suggestion LabellingStatus AuditResult AuditPlan "
+    "LabellingSummary",
     "Training": "train demo check methods cache Run Callback FieldmarkError",
     "Using a model": "load predict embed evaluate add export serve Model Prediction Failure",
     "Archives and boxes": "predict_archive ArchiveSummary PhotoRef Box",
@@ -27,6 +29,7 @@ SECTIONS = {
     "Parts that need only torch": "protoreg_loss PrototypeBank PatchMatcher ClassQueue",
 }
 NOT_CALLED = {"Callback", "FieldmarkError", "Model", "Prediction", "Failure", "ArchiveSummary"}
+NOT_CALLED |= {"Suggestion", "LabellingStatus", "AuditResult", "AuditPlan", "LabellingSummary"}
 
 
 def signature(name: str, value: Any) -> str:

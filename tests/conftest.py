@@ -100,7 +100,7 @@ def interrupt(monkeypatch):
     return lambda steps: left.extend(range(1, steps + 1))
 
 
-@pytest.fixture
+@pytest.fixture(scope="class")
 def browser():
     """Headless Chromium, from CHROMIUM or the PATH."""
     from playwright.sync_api import sync_playwright

@@ -35,6 +35,13 @@ def test_it_installs_and_trains(source, photos, tiny, tmp_path):
     where = [sys.executable, "-c", "import fieldmark; print(fieldmark.__file__)"]
     assert subprocess.check_output(where, text=True, **there).startswith(str(site))
     assert (site / "fieldmark" / "py.typed").exists()
+    if source is wheel:  # a git URL gives the last commit's files
+        pages = [
+            path for path in (ROOT / "src/fieldmark/web").rglob("*.*") if path.suffix != ".pyc"
+        ]
+        assert [
+            path for path in pages if not (site / path.relative_to(ROOT / "src")).exists()
+        ] == []
 
     flags = [f"--set={key}={value}" for key, value in tiny["cnn"].items()]
     command = [site / "bin" / "fieldmark", "train", photos, "--out", "run", *flags]

@@ -16,6 +16,14 @@ from tests.photo_sets import write_set
 ROOT = Path(__file__).parents[1]
 
 
+def label_by_folder(photos, out, *, host, port, open_browser, **options):
+    """In place of a person at the page."""
+    with fieldmark.Labelling(photos, out, **options) as labelling:
+        labelling.wait()
+        labelling.assign({each: Path(each.path).parent.name for each in labelling.suggest(100)})
+        return labelling.status()
+
+
 def update(page, tiny, monkeypatch, python=True):
     """Run each block in the working folder; return the commands that fieldmark ran."""
     small = {key: tiny["cnn"][key] for key in ("backbone", "architecture", "size")}
@@ -25,6 +33,7 @@ def update(page, tiny, monkeypatch, python=True):
     train, ran, names = fieldmark.train, [], {}
     monkeypatch.setattr(fieldmark, "train", lambda *a, **given: train(*a, **small | given), False)
     monkeypatch.setattr(fieldmark, "serve", lambda model, **_: fieldmark.load(model), False)
+    monkeypatch.setattr(fieldmark, "label", label_by_folder, False)
     for name, kind, code in re.findall(
         r"(?s)(?:`(\S+)`:\n\n)?```(\w+)\n(.*?)```", page.read_text()
     ):
@@ -37,6 +46,8 @@ def update(page, tiny, monkeypatch, python=True):
                 program, *words = shlex.split(line, comments=True)
                 if program == "fieldmark":
                     given = [*words, *extra.get(words[0], ())]
+                    if words[0] == "label" and "--model" not in words:
+                        given += extra["check"]
                     result = CliRunner().invoke(app, given, catch_exceptions=False)
                     assert result.exit_code == 0, (line, result.output)
                     ran.append(words[0])
@@ -63,7 +74,7 @@ def test_the_readme_runs_as_written(tiny, tmp_path, monkeypatch):
     photos = write_set(Path("photos"))
     Path("new.jpg").write_bytes((photos / "test/red/0.png").read_bytes())
     shutil.copytree(photos / "test", "archive")
-    assert {"train", "predict"} <= set(update(ROOT / "README.md", tiny, monkeypatch))
+    assert {"label", "train", "predict"} <= set(update(ROOT / "README.md", tiny, monkeypatch))
 
 
 def test_the_page_on_predicting_runs_as_written(trained, photos, tiny, tmp_path, monkeypatch):

@@ -21,6 +21,12 @@ from .inference.model import predict as predict
 from .inference.predictions import Failure as Failure
 from .inference.predictions import Prediction as Prediction
 from .inference.scoring import evaluate as evaluate
+from .labelling.api import Labelling as Labelling
+from .labelling.audit_results import AuditPlan as AuditPlan
+from .labelling.audit_results import AuditResult as AuditResult
+from .labelling.results import LabellingStatus as LabellingStatus
+from .labelling.results import Suggestion as Suggestion
+from .labelling.sorting import LabellingSummary as LabellingSummary
 from .models.net import Net as Net
 from .options import option as option
 from .parts.class_queue import ClassQueue as ClassQueue
@@ -33,6 +39,7 @@ from .reporting.full_report import report as report
 from .runs.run import Run as Run
 from .training.api import train as train
 from .training.demo import demo as demo
+from .web.server import label as label
 from .web.server import serve as serve
 
 __version__: str

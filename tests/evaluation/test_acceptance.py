@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import beta, binom, ks_2samp
+from scipy.stats import binom, ks_2samp
 
 from fieldmark.evaluation.acceptance import (
     NEVER,
     acceptance_curve,
     acceptance_threshold,
     binomial_cdf,
-    error_bound,
     photos_needed,
     photos_needed_like,
 )
@@ -21,16 +20,12 @@ LEVELS = 1 - np.geomspace(1e-4, 0.7, 400)  # a population's confidences, all equ
 
 
 @given(st.integers(0, 300), st.integers(1, 5000), st.floats(0.001, 0.5))
-def test_the_binomial_tail_and_the_bound_are_scipys(mistakes, right, rate):
+def test_the_binomial_tail_is_scipys(mistakes, right, rate):
     count = mistakes + right
     assert binomial_cdf(mistakes, count, rate) == pytest.approx(binom.cdf(mistakes, count, rate))
-    assert error_bound(mistakes, count) == pytest.approx(
-        beta.ppf(0.9, mistakes + 1, right), abs=2e-6
-    )
 
 
 def test_nothing_is_known_without_a_right_answer():
-    assert error_bound(0, 0) == error_bound(5, 5) == 1
     assert acceptance_threshold(np.array([]), np.array([]), 0.05) == math.inf
 
 

@@ -18,7 +18,7 @@ from fieldmark.runs.folder import METRICS, REPLACEMENT
 from tests import benchmark_sets
 
 WRITE_NOTHING = {"methods", "serve", "cache"}  # but for the feature store, which can be rebuilt
-TESTED_WITH_THE_ARCHIVE = {"predict"}
+TESTED_ELSEWHERE = {"predict", "label"}  # whose databases are written in place, and so are killed
 FULL_DISK = OSError(errno.ENOSPC, "No space left on device")
 # Each file is first synced and then renamed, so these steps include both.
 STOPS = {1: FULL_DISK, 2: KeyboardInterrupt(), 13: FULL_DISK}
@@ -142,7 +142,7 @@ class Disk:
 
 def test_every_command_is_accounted_for():
     commands = {command.callback.__name__ for command in app.registered_commands}
-    assert commands == {each.__name__ for each in WRITERS} | WRITE_NOTHING | TESTED_WITH_THE_ARCHIVE
+    assert commands == {each.__name__ for each in WRITERS} | WRITE_NOTHING | TESTED_ELSEWHERE
 
 
 @pytest.mark.parametrize("write", WRITERS)

@@ -96,6 +96,13 @@ def ensemble(data, pair, tmp_path_factory):
     return train(data, folder, pair, steps=["probe"], use_validation=False, report=True)
 
 
+def test_chosen_photos_promise_nothing_in_an_ensemble_either(data, pair, tmp_path):
+    rows = [f"{path},{path.parent.name},chosen" for path in data.glob("train/*/*")]
+    (table := tmp_path / "t.csv").write_text("\n".join(["image,label,sampling", *rows]))
+    bundle = fieldmark.load(train(table, tmp_path / "run", pair, steps=["probe"])).bundle
+    assert (len(bundle.net.members), bundle.calibration.on_chosen) == (1, True)
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_the_saved_model_gives_the_held_out_outputs(order, data, pair, tmp_path):
     run = train(data, tmp_path, pair[::order], steps=["probe"], use_validation=False)

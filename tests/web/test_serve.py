@@ -8,16 +8,19 @@ import sys
 import tempfile
 import threading
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import quote
+from urllib.request import urlopen
 
 import pytest
 import uvicorn
 from PIL import Image
+from starlette.requests import Request
 from starlette.responses import Response
 from typer.testing import CliRunner
 
@@ -25,8 +28,9 @@ import fieldmark
 from fieldmark import FieldmarkError
 from fieldmark.cli.main import app
 from fieldmark.web import app as web_app
+from fieldmark.web.listener import address, listen, running
 from fieldmark.web.middleware import SameOriginMiddleware
-from fieldmark.web.server import address, listen, make_server
+from fieldmark.web.server import serving_app
 
 pytestmark = pytest.mark.xdist_group("serve")
 NAMES = {"blue": "<img src=x onerror=alert(1)>", "green": "${x_1} {{y}}", "red": "Grünfink 鳥"}
@@ -52,18 +56,14 @@ def served(trained, tmp_path_factory):
         patch.setattr(
             web_app, "TemporaryDirectory", lambda **_: tempfile.TemporaryDirectory(dir=uploads)
         )
-        server = make_server(model, listener, max_upload_mb=0.5)
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        yield SimpleNamespace(
-            url=address(listener),
-            port=listener.getsockname()[1],
-            model=model,
-            uploads=uploads,
-            secret=private / "secret.txt",
-        )
-        server.should_exit = True
-        thread.join()
+        with running(serving_app(model, listener, max_upload_mb=0.5), listener):
+            yield SimpleNamespace(
+                url=address(listener),
+                port=listener.getsockname()[1],
+                model=model,
+                uploads=uploads,
+                secret=private / "secret.txt",
+            )
     assert outbound == []
 
 
@@ -207,6 +207,8 @@ def test_the_page_labels_photos_and_asks_no_other_site(served, photos, tmp_path,
     assert len(pictures) == 6
     assert all(each.evaluate("i => i.decode().then(() => i.naturalWidth)") for each in pictures)
     assert errors == []
+    assert served.model.rule.calibration.unknown_below is None
+    assert page.locator("article .caveat").count() == 3
 
     page.set_input_files("input[type=file]", sorted(tmp_path.glob("*.jpg")))
     page.locator(".failure").nth(1).wait_for()
@@ -219,7 +221,6 @@ def test_the_page_labels_photos_and_asks_no_other_site(served, photos, tmp_path,
         ({"unknown": False, "candidates": ["a"]}, []),
         ({"unknown": False, "candidates": ["a", "b"]}, ["Not sure: it could be a, b."]),
         ({"unknown": False, "candidates": []}, ["Not sure: no class is likely enough."]),
-        ({"unknown": True}, ["Not sure: this may be none of the classes."]),
     ]:
         reply = answer | change | {"label": json.dumps(change)}
         page.route("**/predict?*", lambda call, _, reply=reply: call.fulfill(json=reply))
@@ -228,9 +229,83 @@ def test_the_page_labels_photos_and_asks_no_other_site(served, photos, tmp_path,
         card.wait_for()
         assert card.locator(".doubt").all_inner_texts() == doubts
 
-    page.set_viewport_size({"width": 360, "height": 700})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.route("**/predict?*", lambda call: call.fulfill(json=answer | {"unknown": True}))
+    page.set_input_files("input[type=file]", good[0])
+    assert page.locator(".unknown h2").inner_text() == "Unknown"
+    assert "none of the classes" in page.locator(".unknown .doubt").inner_text()
+    assert page.locator(".unknown .guess").count() == 3
+
+    page.set_viewport_size({"width": 320, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320
     assert [url for url in requests if not url.startswith((served.url, "data:", "blob:"))] == []
+
+
+def test_a_model_that_flags_unknown_photos_has_no_caveat(served):
+    calibration = served.model.bundle.calibration.at(unknown_rate=0.3)
+    model = fieldmark.Model(
+        replace(served.model.bundle, calibration=calibration), served.model.device
+    )
+    with listen("127.0.0.1", 0) as listener, running(serving_app(model, listener, 1), listener):
+        assert b"caveat" not in urlopen(address(listener)).read()
+    assert b"caveat" in urlopen(served.url).read()
+
+
+DROP = """count => {
+    const dataTransfer = new DataTransfer();
+    for (let n = 0; n < count; n++) dataTransfer.items.add(new File(["photo"], n + ".jpg"));
+    const options = { dataTransfer, bubbles: true, cancelable: true };
+    const heading = document.querySelector("h1");
+    return ["dragover", "drop"].map(type => heading.dispatchEvent(new DragEvent(type, options)));
+}"""
+
+
+def test_the_page_works_behind_a_proxy_and_loses_no_photo(served, photos, browser):
+    good, state, resume = (photos / "test/red/0.png").read_bytes(), ["up"], threading.Event()
+    answer = json.dumps(ask(served, good)[1]).encode()
+
+    async def proxy(scope, receive, send):
+        """As the manual says, and under a path of its own."""
+        body = await Request(scope, receive).body()
+        if state[0] == "stalled":
+            await asyncio.to_thread(resume.wait)
+        if state[0] != "up":
+            response = Response("<h1>Bad gateway</h1>", 502)
+        elif body == b"photo":
+            response = Response(answer)
+        else:
+            assert scope["path"].startswith("/moths/")
+            url = served.url + scope["path"].removeprefix("/moths")
+            with urlopen(urllib.request.Request(url, body or None, {"Host": "localhost"})) as found:
+                response = Response(found.read(), headers=dict(found.headers.items()))
+        await response(scope, receive, send)
+
+    with listen("127.0.0.1", 0) as listener, running(proxy, listener), ExitStack() as stack:
+        stack.callback(resume.set)
+        page = browser.new_page()
+        page.clock.install()
+        page.goto(f"{address(listener)}/moths/")
+        style = page.evaluate("({...getComputedStyle(document.querySelector('.drop'))})")
+        assert style["borderTopStyle"] == "dashed"  # which takes both style sheets
+        page.set_input_files("input[type=file]", photos / "test/red/0.png")
+        assert page.locator("article h2").inner_text() == NAMES["red"]
+
+        state[0] = "stalled"
+        with page.expect_request("**/predict?*"):
+            assert page.evaluate(DROP, 2) == [False, False]  # the browser does not open them
+        page.clock.fast_forward(91_000)
+        page.get_by_text("has not answered for 90 seconds").nth(1).wait_for()
+        state[0] = "down"
+        resume.set()
+        page.get_by_text("Try again").first.click()
+        page.get_by_text("answered with status 502").nth(1).wait_for()
+        state[0] = "up"
+        page.get_by_text("Try again").first.click()
+        page.get_by_text("3 of 3 answered").wait_for()
+    page.evaluate(DROP, 1)
+    page.get_by_text("Cannot reach the server").wait_for()
+    assert page.get_by_text("Try again").count() == 1
+    page.evaluate(DROP, 201)
+    assert page.locator("article").count() == 205
 
 
 def test_the_documented_client_runs(served, photos, tmp_path):

@@ -1,7 +1,7 @@
 """Writing a job's answers where people use them."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from fieldmark import progress
@@ -78,10 +78,16 @@ def sort_photos(folder: SortedFolder, photos: PhotoList, classes: Sequence[str])
             return UNDETECTED
         return names[answer.label] if _is_taken(answer) else REVIEW
 
+    files = _by_file(photos, "Sorting")
+    place_photos(folder, ((path, [folder_of(*a) for a in answers]) for path, answers in files))
+
+
+def place_photos(folder: SortedFolder, files: Iterable[tuple[Path, Sequence[str]]]) -> None:
+    """Put each file in its folders, and say which could not be."""
     left, failed = 0, 0
-    for path, answers in _by_file(photos, "Sorting"):
+    for path, folders in files:
         try:
-            left += not folder.place(path, list(dict.fromkeys(folder_of(*a) for a in answers)))
+            left += not folder.place(path, list(dict.fromkeys(folders)))
         except OSError as error:  # the photo has gone since it was read
             logger.warning(f"Cannot sort {path}: {error.strerror}.")
             failed += 1

@@ -15,14 +15,14 @@ from typing import NamedTuple
 
 from fieldmark.archive.database import Database
 from fieldmark.data.digests import FileDigest
-from fieldmark.data.files import listing
+from fieldmark.data.files import SORTED_RECORD, listing
 from fieldmark.errors import FieldmarkError
 from fieldmark.runs.files import atomic, remove
 
 FORMAT = 1
 REVIEW = "_review"
 UNDETECTED = f"{REVIEW}/_no_detection"
-RECORD = ".fieldmark-sorted"
+RECORD = SORTED_RECORD
 
 _TABLES = """
 CREATE TABLE copies (

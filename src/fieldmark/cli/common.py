@@ -43,6 +43,8 @@ ClassList = Annotated[
         help="Class names, one a line, or a table with label and description. They need no photos.",
     ),
 ]
+Host = Annotated[str, Option(help="The address to listen on; 0.0.0.0 lets in other machines.")]
+Port = Annotated[int, Option(help="0 takes any free port.")]
 
 # The flags of the commands that train.
 TrainingDevice = Annotated[str | None, Option(help="auto (the default), cpu, mps, cuda or cuda:N.")]

@@ -52,10 +52,8 @@ def export(
 
 def serve(
     model: common.ModelPath,
-    host: Annotated[
-        str, Option(help="The address to listen on; 0.0.0.0 lets in other machines.")
-    ] = "127.0.0.1",
-    port: Annotated[int, Option(help="0 takes any free port.")] = 7860,
+    host: common.Host = "127.0.0.1",
+    port: common.Port = 7860,
     max_upload_mb: Annotated[float, Option(help="The largest photo accepted.")] = 25,
     device: common.Device = "auto",
 ) -> None:

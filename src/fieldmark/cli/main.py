@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import fieldmark
-from fieldmark.cli import analysis, embed, experiments, inference, predict, training
+from fieldmark.cli import analysis, embed, experiments, inference, label, predict, training
 from fieldmark.errors import FieldmarkError
 
 app = typer.Typer(
@@ -22,7 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(training.train, predict.predict, embed.embed, analysis.evaluate),
+    *(label.label, training.train, predict.predict, embed.embed, analysis.evaluate),
     *(analysis.check, analysis.report, analysis.explain),
     *(inference.add, inference.export, inference.serve, training.methods),
     *(experiments.compare, experiments.tune, experiments.reproduce, training.cache, training.demo),

@@ -8,6 +8,7 @@ from fieldmark.data.boxes import Box, PhotoRef, with_box
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
+CHOSEN, RANDOM = "chosen", "random"  # the values of a table's column `sampling`
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,7 @@ class Sample:
     split: Split = "train"
     group: str | None = None  # photos of one individual or lesion stay in one split
     box: Box | None = None
+    sampling: str = ""  # how it came to be labelled: CHOSEN, RANDOM, or "" if that is unknown
 
     @property
     def key(self) -> str:

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from fieldmark.data.dataset import Sample
+from fieldmark.data.dataset import CHOSEN, Sample
 
 UNREADABLE = "unreadable"  # in place of a digest; whoever opens the file says why
 
@@ -36,6 +36,8 @@ def digest_of_splits(splits: Iterable[Iterable[Sample]], digests: Mapping[str, s
         for sample in samples:
             fields = sample.key, sample.label, sample.split, sample.group
             digest.update(ascii((fields, digests[sample.path])).encode())
+            if sample.sampling == CHOSEN:
+                digest.update(CHOSEN.encode())
         digest.update(b"\n")
     return digest.hexdigest()
 

@@ -13,6 +13,7 @@ PHOTO_SUFFIXES = (
 )
 MAX_DEPTH = 64  # folders within folders
 UNPACKED = "unpacked-photos"  # the folder of photos that came in memory or inside a table
+SORTED_RECORD = ".fieldmark-sorted"  # in a folder that a sort has filled
 _JUNK = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "icon\r", "@eadir", "$recycle.bin"}
 _JUNK |= {"system volume information", "lost+found"}
 

@@ -7,7 +7,8 @@ from fractions import Fraction
 from hashlib import blake2b
 from operator import attrgetter, itemgetter
 
-from fieldmark.data.dataset import SPLITS, Dataset, Sample, Splits
+from fieldmark.data.dataset import CHOSEN, RANDOM, SPLITS, Dataset, Sample, Splits
+from fieldmark.data.folds import shuffled_groups
 from fieldmark.data.names import natural_key, pluralise
 from fieldmark.errors import FieldmarkError, truncate_list
 
@@ -42,15 +43,24 @@ def make_splits(
         if short := [name for name in classes if sizes[name] < shots]:
             notes.append(f"Fewer than {shots} photos in {_listed(short)}.")
         train, val = _keep_shots(train, val, shots, val_fraction, seed)
+    train, drawn = _hold_out_random(train, seed) if val_fraction > 0 else (train, [])
+    if drawn:  # the others make up what these lack of the share
+        val_fraction -= (1 - val_fraction) * len(drawn) / len(train)
     if not has_own_val and val_fraction > 0:
         train, val, divided = _hold_out_copies(train, dataset.before_grouping, val_fraction, seed)
         notes += divided
-        validated = _sizes(val)
+        validated = _sizes([*val, *drawn])
         if unvalidated := [name for name in classes if name not in validated]:
             notes.append(
                 f"No validation photos for {_listed(unvalidated)}: "
                 "a class's only photo, or only group, is kept for training."
             )
+    val += drawn
+    if count := sum(sample.sampling == CHOSEN for sample in val):
+        notes.append(
+            f"{count:,} of the {pluralise(len(val), 'validation photo')} were chosen for labelling "
+            "and not drawn at random, so the validation score is not the archive's accuracy."
+        )
     if rate is not None:
         quotas = {name: max(1, _share(rate, size)) for name, size in _sizes(train).items()}
         train = _draw(train, quotas, seed)
@@ -66,11 +76,15 @@ def priority_order(splits: Splits, seed: int) -> list[Sample]:
     key = _random_key(seed, "priority")
     pace = len(splits.train) / max(1, len(splits.val))
     turns: dict[Sample, tuple[float, bytes]] = {}
+    is_mixed = any(sample.sampling != RANDOM for sample in splits.train)
     for samples, first, step in ((splits.train, 0.0, 1.0), (splits.val, pace / 4, pace)):
-        taken: Counter[str] = Counter()
+        taken: Counter[str | None] = Counter()
         for random, sample in sorted(((key(s.key), s) for s in samples), key=itemgetter(0)):
-            turns[sample] = first + step * taken[sample.label], random
-            taken[sample.label] += 1
+            # Random photos come regardless of class, so that any first part of them is random too.
+            is_drawn = is_mixed and samples is splits.val and sample.sampling == RANDOM
+            name, stride = (None, step / len(splits.classes)) if is_drawn else (sample.label, step)
+            turns[sample] = first + stride * taken[name], random
+            taken[name] += 1
     return sorted(turns, key=turns.__getitem__)
 
 
@@ -146,6 +160,24 @@ def _draw(samples: list[Sample], quotas: dict[str, int], seed: int) -> list[Samp
             left[sample.label] -= 1
             drawn.append(sample)
     return drawn
+
+
+def _hold_out_random(samples: list[Sample], seed: int) -> tuple[list[Sample], list[Sample]]:
+    """Set aside the photos that were drawn at random, if there are others, with their groups.
+
+    Half of all photos and one of each class stay for training.
+    """
+    if len({sample.sampling == RANDOM for sample in samples}) < 2:
+        return samples, []
+    left, held = _sizes(samples), set[Sample]()
+    for group in shuffled_groups(samples, seed):
+        sizes = _sizes(group)
+        has_room = 2 * (len(held) + len(group)) <= len(samples)
+        leaves_some = all(left[name] > count for name, count in sizes.items())
+        if has_room and leaves_some and any(sample.sampling == RANDOM for sample in group):
+            held.update(group)
+            left.subtract(sizes)
+    return [s for s in samples if s not in held], [s for s in samples if s in held]
 
 
 def _hold_out_copies(

@@ -5,7 +5,6 @@ whether that label is wrong. A photo that can never be accepted has the confiden
 """
 
 import math
-from bisect import bisect_left
 from numbers import Real
 from typing import NamedTuple
 
@@ -17,7 +16,6 @@ from fieldmark.evaluation.arrays import Array, tensor
 
 DELTA = 0.1  # how often a promise may fail: it holds with 90% confidence
 NEVER = -1.0
-_BOUND_STEPS = 1_000_000
 _MAX_ESTIMATE = 100_000  # photos
 # Threshold k is 1 - max_error * 2 ** (k / 8). No sample changes them.
 _STEPS_PER_DOUBLING = 8
@@ -58,16 +56,6 @@ def acceptance_threshold(
     thresholds = _thresholds(max_error)
     last = _last_passed(*_tally(confidences, is_wrong, thresholds), max_error, delta)
     return math.inf if last is None else thresholds[last].item()
-
-
-def error_bound(mistakes: int, count: int, delta: float = DELTA) -> float:
-    """The one-sided Clopper-Pearson bound: the true error exceeds it with probability `delta`."""
-    steps = bisect_left(
-        range(1, _BOUND_STEPS),
-        True,
-        key=lambda step: binomial_cdf(mistakes, count, step / _BOUND_STEPS) <= delta,
-    )
-    return (steps + 1) / _BOUND_STEPS
 
 
 def photos_needed(max_error: float, delta: float = DELTA) -> int:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from fieldmark.data.dataset import CHOSEN, RANDOM
 from fieldmark.data.names import pluralise
 from fieldmark.errors import FieldmarkError
 from fieldmark.evaluation.acceptance import NEVER
@@ -20,6 +21,7 @@ from fieldmark.options import option
 
 COVERAGE = 0.9  # of the conformal prediction sets
 UNKNOWN_RATE = 0.05  # of photos that do belong to a class
+MIN_RANDOM = 20  # held-out photos that were not chosen; fewer could not set the unknown rate
 _ROUNDING = 1e-9  # 1 - 0.9 is a little less than a tenth
 _RATE_TOLERANCE = 0.4  # a rate of 5% counts as kept from 3% to 7%
 
@@ -28,7 +30,7 @@ _RATE_TOLERANCE = 0.4  # a rate of 5% counts as kept from 3% to 7%
 class Calibration:
     """A temperature, and split-conformal thresholds for the prediction set and the unknown flag."""
 
-    photos: int = 0  # that it was fitted on
+    photos: int = 0  # that its thresholds were fitted on
     temperature: float = option(1.0, "divides the logits", above=0)
     coverage: float = COVERAGE
     unknown_rate: float = UNKNOWN_RATE
@@ -43,6 +45,8 @@ class Calibration:
     added_classes: int = 0  # since it was fitted
     unscored_classes: int = 0  # that had no held-out photo
     tuned_further: bool = False  # the backbone changed after the held-out photos were scored
+    on_chosen: bool = False  # its photos were chosen for labelling, so no rate is guaranteed
+    after_chosen: bool = False  # they were drawn from what was left once hard ones were chosen
 
     def __post_init__(self) -> None:
         if {len(self.confidences), len(self.is_wrong)} not in ({0}, {len(self.ood_scores)}):
@@ -107,6 +111,19 @@ class Calibration:
         has = f"held-out photos, and this model had {self.photos:,}"
         if not self.photos:
             notes.append("No photos were held out, so the confidence is not calibrated.")
+        if self.on_chosen:
+            notes.append(
+                f"The photos were chosen for labelling, and fewer than {MIN_RANDOM} held-out ones "
+                "were drawn at random. So the confidence, the candidates and the unknown flag come "
+                "with no guarantee, and --max-error accepts nothing without --audit. Answer an "
+                "audit without a goal in `fieldmark label`, and train again."
+            )
+        if self.after_chosen:
+            notes.append(
+                "The held-out photos were drawn from those left unlabelled after hard ones had "
+                "been chosen. So the score and the rates are for that rest, and new photos may "
+                "fare far worse."
+            )
         if self.candidate_floor is None:
             notes.append(
                 f"The candidates come with no guarantee: {100 * self.coverage:g}% coverage needs "
@@ -117,7 +134,7 @@ class Calibration:
                 f"No photo is flagged as unknown: a rate of {100 * self.unknown_rate:g}% needs "
                 f"{_fewest_photos(self.unknown_rate):,} {has}."
             )
-        elif self.unknown_rate:
+        elif self.unknown_rate and not self.on_chosen:
             low, high = _rate_interval(self.unknown_rate, self.photos)
             if max(self.unknown_rate - low, high - self.unknown_rate) > (
                 _RATE_TOLERANCE * self.unknown_rate
@@ -144,8 +161,14 @@ class Calibration:
         return notes
 
 
-def calibrate(logits: Tensor, labels: Tensor, ood_score: Tensor | None = None) -> Calibration:
-    """Fit the temperature and both thresholds. `ood_score` defaults to the confidence."""
+def calibrate(
+    logits: Tensor, labels: Tensor, ood_score: Tensor | None = None, sampling: Sequence[str] = ()
+) -> Calibration:
+    """Fit the temperature and both thresholds. `ood_score` defaults to the confidence.
+
+    `sampling` has each photo's `Sample.sampling`. The temperature promises no rate, so all photos
+    serve it. Chosen ones set the thresholds only for want of others, and never `max_error`'s.
+    """
     logits, photos = logits.double(), len(labels)
     # Smoothing by one photo keeps a small set without mistakes from giving full certainty.
     smoothing = 1 / (photos + 1)
@@ -161,16 +184,29 @@ def calibrate(logits: Tensor, labels: Tensor, ood_score: Tensor | None = None) -
     ]
     probabilities = (logits / temperature).softmax(1)
     ood_score = probabilities.amax(1) if ood_score is None else ood_score
-    ood_score, order = ood_score.sort(stable=True)
+    rows = ood_score.argsort(stable=True)
+    if (is_fair := _fair_sample(sampling)) is not None:
+        rows = rows[is_fair.to(rows.device)[rows]]
+    on_chosen = is_fair is None and CHOSEN in sampling
+    judged = rows[:0] if on_chosen else rows
     return Calibration(
-        photos=photos,
+        photos=len(rows),
         temperature=temperature,
         unscored_classes=count_unscored(labels, logits.shape[1]),
-        conformity_scores=tuple(sorted(probabilities.gather(1, labels[:, None])[:, 0].tolist())),
-        ood_scores=tuple(ood_score.tolist()),
-        confidences=tuple(probabilities.amax(1)[order].tolist()),
-        is_wrong=tuple((logits.argmax(1) != labels)[order].tolist()),
+        conformity_scores=tuple(sorted(probabilities[rows, labels[rows]].tolist())),
+        ood_scores=tuple(ood_score[rows].tolist()),
+        confidences=tuple(probabilities.amax(1)[judged].tolist()),
+        is_wrong=tuple((logits.argmax(1) != labels)[judged].tolist()),
+        on_chosen=on_chosen,
     ).at()
+
+
+def _fair_sample(sampling: Sequence[str]) -> Tensor | None:
+    """(N,), the random photos if they are enough, or else all but the chosen if those are."""
+    for kinds in ({RANDOM}, {RANDOM, ""}):
+        if sum(is_fair := [each in kinds for each in sampling]) >= MIN_RANDOM:
+            return torch.tensor(is_fair)
+    return None
 
 
 def _quantile_rank(rate: float, photos: int) -> int:

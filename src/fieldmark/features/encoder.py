@@ -138,6 +138,14 @@ class Encoder:
             keys = (make_key(fingerprint, digest, "") for digest in digests)
             return [index for index, key in enumerate(keys) if key not in store]
 
+    def stored(self, digests: Iterable[str]) -> list[Tensor | None]:
+        """The row of each photo, given by digest `with_box`, if it is stored. Reads no photo."""
+        fingerprint = self.fingerprint()
+        keys = [make_key(fingerprint, digest, "") for digest in digests]
+        with closing(FeatureStore()) as store:
+            rows = map(store.get_many(keys).get, keys)
+        return [None if row is None else torch.from_numpy(row[: self.width]) for row in rows]
+
     @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:
         """The module's output for normalised images (B, 3, H, W), as the store would hold it."""

@@ -8,7 +8,7 @@ import sqlite3
 import threading
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache as memoise
@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from PIL import ImageFile
 
 from fieldmark.data.files import UNPACKED, cache_folder, unpacked_folder
+from fieldmark.data.threads import batched
 from fieldmark.errors import FieldmarkError
 from fieldmark.options import option, parse_options
 from fieldmark.progress import logger
@@ -28,6 +29,7 @@ from fieldmark.progress import logger
 FORMAT = 1  # part of the file's name, so that releases with different formats can share a folder
 _FILE = f"features-{FORMAT}.sqlite"
 _LOCK_TIMEOUT = 5  # seconds
+_KEYS_AT_ONCE = 512  # in one query, which takes and drops the file's lock
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 # A view's tokens take a hundred times the room of a photo's features and save no more work, so
 # entries above this size count as a month older, and are evicted first.
@@ -76,20 +78,29 @@ class FeatureStore:
         return cache_folder() / _FILE
 
     def __contains__(self, key: bytes) -> bool:
-        return self._select("SELECT 1 FROM arrays WHERE key = ?", key) is not None
+        return bool(self._select("SELECT 1 FROM arrays WHERE key = ?", key))
 
     def __len__(self) -> int:
-        return (self._select("SELECT count(*) FROM arrays") or (0,))[0]
+        return (self._select("SELECT count(*) FROM arrays") or [(0,)])[0][0]
 
     def get(self, key: bytes) -> NDArray[Any] | None:
         """The array, or None if it is absent or damaged."""
-        row = self._select("SELECT checksum, CAST(content AS BLOB) FROM arrays WHERE key = ?", key)
-        if row is None or row[0] != _checksum(key, row[1] or b""):
-            return None
+        return self.get_many([key]).get(key)
+
+    def get_many(self, keys: Iterable[bytes]) -> dict[bytes, NDArray[Any]]:
+        """The arrays that are there and intact, by key."""
+        found = {}
+        for batch in batched(keys, _KEYS_AT_ONCE):
+            query = "SELECT key, checksum, CAST(content AS BLOB) FROM arrays WHERE key IN ({})"
+            rows = self._select(query.format(", ".join("?" * len(batch))), *batch)
+            wanted = set(batch)
+            for key, checksum, content in rows:
+                if key in wanted and checksum == _checksum(key, content or b""):
+                    found[key] = content
         with self._lock:
             if self._can["write"]:
-                self._used[key] = _time_of_use(row[1])
-        return np.load(io.BytesIO(row[1]), allow_pickle=False)
+                self._used |= {key: _time_of_use(content) for key, content in found.items()}
+        return {key: _deserialise(content) for key, content in found.items()}
 
     def update(self, arrays: Mapping[bytes, NDArray[Any]]) -> None:
         """In one transaction, store these, note which entries were read, and evict."""
@@ -118,11 +129,11 @@ class FeatureStore:
         self.path.unlink(missing_ok=True)
         self.path.with_name(f"{_FILE}-journal").unlink(missing_ok=True)
 
-    def _select(self, query: str, *parameters: bytes) -> tuple[Any, ...] | None:
+    def _select(self, query: str, *parameters: bytes) -> list[tuple[Any, ...]]:
         if self._can["read"]:
             with self._guard("read"):
-                return self._connect().execute(query, parameters).fetchone()
-        return None
+                return self._connect().execute(query, parameters).fetchall()
+        return []
 
     def _evict(self, database: sqlite3.Connection) -> None:
         # Half of what the disk could give stays free, or the store could starve a checkpoint.
@@ -220,6 +231,19 @@ def _serialise(array: NDArray[Any]) -> bytes:
     content = io.BytesIO()
     np.save(content, array, allow_pickle=False)
     return content.getvalue()
+
+
+def _deserialise(content: bytes) -> NDArray[Any]:
+    """As `np.load`, which would spend most of its time parsing one header again and again."""
+    start = 10 + int.from_bytes(content[8:10], "little")  # after the magic, version and header
+    shape, is_fortran, dtype = _read_header(content[8:start])
+    flat = np.frombuffer(content, dtype, offset=start).copy()
+    return flat.reshape(shape, order="F" if is_fortran else "C")
+
+
+@memoise
+def _read_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    return np.lib.format.read_array_header_1_0(io.BytesIO(header))
 
 
 def _time_of_use(content: bytes) -> float:

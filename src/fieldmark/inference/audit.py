@@ -10,6 +10,7 @@ import torch
 
 from fieldmark import progress
 from fieldmark.data.boxes import PhotoRef
+from fieldmark.data.dataset import CHOSEN, RANDOM
 from fieldmark.data.layouts import Data, read_dataset
 from fieldmark.data.layouts.photo_lists import BoxFile
 from fieldmark.data.names import pluralise
@@ -23,9 +24,16 @@ Labelled = Sequence[tuple[PhotoRef, int]]  # a class that the model lacks is num
 
 
 def read_audit(data: Data, classes: Sequence[str], model: Path) -> Labelled:
-    """The labelled photos of `data`, but for those that the model's run has seen."""
+    """The labelled photos of `data`, but for chosen ones and those that the model has seen."""
     dataset = read_dataset(data)
-    samples, index = dataset.samples, {name: number for number, name in enumerate(classes)}
+    samples = [sample for sample in dataset.samples if sample.sampling == RANDOM]
+    samples = samples or [sample for sample in dataset.samples if sample.sampling != CHOSEN]
+    if not samples:
+        raise FieldmarkError(
+            f"Every photo of the audit in {dataset.root} was chosen for labelling, so they cannot "
+            "show an error rate. Label photos that are drawn at random."
+        )
+    index = {name: number for number, name in enumerate(classes)}
     labels = sorted({sample.label for sample in samples})
     lacking = [label for label in labels if label not in index]
     if lacking == labels:
@@ -36,6 +44,12 @@ def read_audit(data: Data, classes: Sequence[str], model: Path) -> Labelled:
     logger.info(f"Read the audit as {dataset.layout}: {pluralise(len(samples), 'photo')}.")
     for note in dataset.notes:
         logger.warning(f"Note: {note}")
+    if others := len(dataset.samples) - len(samples):
+        count = pluralise(others, "photo")
+        logger.warning(
+            f"Note: left {count} out of the audit: chosen, or not marked as random. So it stands "
+            "for the photos that were left unlabelled, which may be easier than new ones."
+        )
     if lacking:
         logger.warning(f"Note: the model lacks {truncate_list(lacking)}; those count as wrong.")
     found = [(each.source(dataset.root), index.get(each.label, len(index))) for each in samples]
@@ -45,7 +59,8 @@ def read_audit(data: Data, classes: Sequence[str], model: Path) -> Labelled:
     if seen.all():
         raise FieldmarkError(
             f"The model learnt from every photo of the audit in {dataset.root}, so they cannot "
-            "show its error. Label other photos, drawn at random."
+            "show its error. Label other photos, drawn at random, or leave --audit out: the "
+            "model's own threshold comes from its held-out photos."
         )
     count = pluralise(int(seen.sum()), "photo")
     logger.warning(f"Note: left {count} out of the audit, since the model learnt from them.")

@@ -133,6 +133,8 @@ class DecisionRule:
             f"the {len(confidences):,} {source} photos reach. With 90% confidence, at most {rate} "
             f"of the accepted are wrong, if the photos are like the {source} ones."
         ]
+        if not self.audit and calibration.after_chosen:
+            notes.append(f"That is for the labelled archive's rest, not for new photos. {_AUDIT}")
         if not self.audit and calibration.tuned_further:
             notes.append(f"The fine-tuning after calibration makes that approximate. {_AUDIT}")
         if not self.audit and calibration.unscored_classes:
@@ -145,6 +147,8 @@ class DecisionRule:
         calibration, (confidences, is_wrong) = self.calibration, self._sample
         if not self.audit and calibration.added_classes:
             return f"classes were added after the held-out photos were scored. {_AUDIT}"
+        if not self.audit and calibration.on_chosen:
+            return f"photos that were chosen for labelling cannot show an error rate. {_AUDIT}"
         if not self.audit and calibration.photos and not calibration.confidences:
             return f"this older model file lacks its held-out mistakes. Train again. {_AUDIT}"
         has = pluralise(len(confidences), "audited photo" if self.audit else "held-out photo")

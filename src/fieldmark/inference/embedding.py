@@ -73,7 +73,7 @@ def embed(
     require("tables", "Writing Parquet", "pyarrow")
     path = _checked_target(user_path(out), photos)
     with progress.quiet_logging(quiet):
-        encoder, width = _open(model, architecture, size, device)
+        encoder, width = open_encoder(model, architecture, size, device)
         failures = 0
 
         def rows() -> Iterator[_Row]:
@@ -114,7 +114,7 @@ def _checked_target(out: Path, photos: Any) -> Path:
     return out
 
 
-def _open(
+def open_encoder(
     model: Model | str | PathLike[str], architecture: str | None, size: int | None, device: str
 ) -> tuple[Encoder, int]:
     """The encoder of a trained model or of a bare backbone, and the length of its rows."""

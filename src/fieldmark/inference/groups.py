@@ -1,9 +1,9 @@
 """Photos that get one answer: a named group, or a burst taken in quick succession."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from fieldmark.data.boxes import PhotoRef
 from fieldmark.data.photos import capture_time
@@ -33,10 +33,14 @@ def check_gap(gap: object) -> None:
         raise FieldmarkError(f"gap must be a number of seconds, such as 5, not {gap!r}.")
 
 
-def group_photos(photos: Sequence[PhotoRef], gap: float = GAP) -> dict[str, list[int]]:
+def group_photos(
+    photos: Sequence[PhotoRef],
+    gap: float = GAP,
+    time_of: Callable[[Path], datetime | None] = capture_time,
+) -> dict[str, list[int]]:
     """The indices of each group's photos, in order. A photo that names no group joins a burst."""
     loose = {photo.path for photo in photos if photo.group is None}
-    times = {path: capture_time(path) for path in loose}
+    times = {path: time_of(path) for path in loose}
     order = sorted(loose, key=lambda path: (path.parent, times[path] or datetime.min, path))
     bursts = burst_names(((str(path), times[path]) for path in order), gap)
     burst_of = dict(zip(order, bursts, strict=True))

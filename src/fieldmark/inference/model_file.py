@@ -37,6 +37,7 @@ _STORED_KEYS = {"conformity_scores": "truths", "ood_scores": "familiarities"}
 _OPTIONAL = ("unscored_classes", "tuned_further")  # stored only if set; older readers lack them
 # Stored apart, as is the box margin: older readers refuse new keys in the sections that they know.
 _HELD_OUT = ("confidences", "is_wrong")
+_SAMPLING = ("on_chosen", "after_chosen")  # and only if set
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +68,10 @@ class ModelBundle:
 def write_model(path: Path, bundle: ModelBundle) -> None:
     net, calibration = bundle.net, dict(vars(bundle.calibration))
     held_out = {key: calibration.pop(key) for key in _HELD_OUT}
+    sampling = {key: True for key in _SAMPLING if calibration.pop(key)}
     preprocessing = asdict(bundle.preprocessing)
     boxes = {"margin": preprocessing.pop("box_margin"), "trained_on": bundle.on_boxes}
-    header = {
+    header: dict[str, Any] = {
         "format": FORMAT if net.members else _SINGLE_FORMAT,
         "method": bundle.method,
         "classes": bundle.classes,
@@ -83,6 +85,7 @@ def write_model(path: Path, bundle: ModelBundle) -> None:
         },
         "held_out": held_out,
         "boxes": boxes,
+        **sampling,
     }
     if bundle.taxonomy:
         header["taxonomy"] = asdict(bundle.taxonomy)
@@ -169,7 +172,7 @@ def _rebuild(header: dict[str, Any], weights: dict[str, Tensor]) -> ModelBundle:
         raise ValueError("its two input sizes differ")
     field_of = {stored: name for name, stored in _STORED_KEYS.items()}
     calibration = {field_of.get(key, key): value for key, value in header["calibration"].items()}
-    calibration |= header.get("held_out", {})
+    calibration |= header.get("held_out", {}) | {key: header.get(key, False) for key in _SAMPLING}
     return ModelBundle(
         net=net.float().eval().requires_grad_(False),
         classes=classes,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fieldmark import progress
-from fieldmark.data.dataset import Dataset, Sample
+from fieldmark.data.dataset import CHOSEN, Dataset, Sample
 from fieldmark.data.layouts import Data, read_dataset
 from fieldmark.data.names import describe_classes, pluralise
 from fieldmark.errors import FieldmarkError, truncate_list
@@ -71,7 +71,8 @@ def evaluate(
         `count`, and `top1`, `top5`, `balanced` and `ece` as fractions; the lists `classes`,
         `confusions` and `photos`; and `versions` and `device`. If some of the model's classes have
         no photo there, `unscored_classes` counts them. If its run has seen some of the photos,
-        `leaked` counts those, and `top1_without_leaks` scores any others.
+        `leaked` counts those, and `top1_without_leaks` scores any others. `chosen` counts any that
+        were chosen for labelling, and so are no random sample.
 
     Example:
         >>> fieldmark.evaluate("runs/moths", "other-site/")["top1"]
@@ -171,6 +172,12 @@ def _result(
         logger.warning(
             f"Note: the model's run has seen {count:,} of the {pluralise(len(samples), 'photo')}, "
             "so the scores may be too high."
+        )
+    if count := sum(sample.sampling == CHOSEN for sample in samples):
+        result[CHOSEN] = count
+        logger.warning(
+            f"Note: {count:,} of the {pluralise(len(samples), 'photo')} were chosen for labelling "
+            "and not drawn at random, so the scores are not the archive's."
         )
     names = [sample.label for sample in samples]
     by_class = class_scores(names, guesses, hits(logits, labels, TOP_K).tolist())

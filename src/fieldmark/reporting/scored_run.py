@@ -58,6 +58,8 @@ class ScoredRun:
             ood_scores=tuple(saved.get("familiarities", ())),
             unscored_classes=saved.get("unscored_classes", 0),
             tuned_further=saved.get("tuned_further", False),
+            on_chosen=header.get("on_chosen", False),
+            after_chosen=header.get("after_chosen", False),
             **header.get("held_out", {}),
         )
 

@@ -81,6 +81,11 @@ def keep_if_edited(path: Path, kind: str) -> None:
         _set_aside(path, state)
 
 
+def keep_as_old(path: Path) -> None:
+    """Rename a file that has to give way, whoever wrote it."""
+    _set_aside(path, "unmarked")
+
+
 def _set_aside(path: Path, state: State) -> None:
     word = "edited" if state == "edited" else "old"
     names = (path.with_stem(f"{path.stem}.{word}{f'-{n}' if n > 1 else ''}") for n in count(1))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fieldmark import progress
-from fieldmark.data.dataset import Splits
+from fieldmark.data.dataset import CHOSEN, Splits
 from fieldmark.data.layouts.derived import find_versions
 from fieldmark.evaluation.leaks import find_leaks, leak_scores
 from fieldmark.evaluation.metrics import class_coverage, reliability, score
@@ -70,6 +70,8 @@ def save_and_score(context: RunContext, result: FitResult, splits: Splits) -> di
         scores[split]["ece_uncalibrated"] = reliability(logits.softmax(1), labels).ece
         scores[split] |= class_coverage(labels, len(splits.classes))
         scores[split] |= leak_scores(logits.argmax(1) == labels, leaked)
+        if chosen := sum(sample.sampling == CHOSEN for sample in splits.by_name()[split]):
+            scores[split][CHOSEN] = chosen
         if split == "test":
             confidence, ood_score = probabilities.amax(1), saved.ood_score(features, logits)
             tensors[TEST_ACCEPTANCE] = saved.calibration.acceptance_scores(confidence, ood_score)

@@ -11,11 +11,11 @@ from torch import nn
 from fieldmark import progress
 from fieldmark.algorithms.probe import Probe
 from fieldmark.config.run_config import RunConfig
-from fieldmark.data.dataset import Sample, Splits
+from fieldmark.data.dataset import CHOSEN, RANDOM, Sample, Splits
 from fieldmark.data.taxonomy import Taxonomy
 from fieldmark.engine.loader import Loader
 from fieldmark.engine.loop import LoopState
-from fieldmark.evaluation.calibration import Calibration, calibrate
+from fieldmark.evaluation.calibration import MIN_RANDOM, Calibration, calibrate
 from fieldmark.evaluation.held_out import HeldOut
 from fieldmark.heads.base import FoldFeatures, HeadSolver, LabelledFeatures, LearntHead
 from fieldmark.heads.selection import cross_validate, select_frozen_head, select_tuned_head
@@ -103,8 +103,12 @@ def fit_stage(context: RunContext, stage: Stage) -> FitResult:
     if uses_solved_head(config) or stage.solve_head:
         logger.info(f"Head: {solver}, on {width:,} features.{_describe_names(final)}")
     layer = fold.learnt if fold.learnt and not stage.solve_head else solver.to_linear(final)
-    calibration = calibrate(*held_out) if held_out else Calibration()
     held = [sample for each in stage.folds for sample in each.val]
+    sampling = [sample.sampling for sample in held]
+    calibration = calibrate(*held_out, sampling) if held_out else Calibration()
+    if sampling.count(RANDOM) >= MIN_RANDOM:
+        samples = (*stage.folds[0].train, *held)
+        calibration = replace(calibration, after_chosen=any(s.sampling == CHOSEN for s in samples))
     return FitResult(
         config=config,
         net=Net(backbone, layer, neck),

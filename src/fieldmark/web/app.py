@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
-from fastapi.responses import HTMLResponse
+from fastapi.responses import FileResponse, HTMLResponse
 from fastapi.staticfiles import StaticFiles
 from jinja2 import Environment, PackageLoader
 from starlette.requests import ClientDisconnect
@@ -20,6 +20,7 @@ from fieldmark.web.middleware import json_response
 
 MAX_WAITING = 64  # photos on their way in, or in line for the model
 UPLOAD_SECONDS = 60
+_THEME = Path(__file__).parent / "labelling/static/theme.css"
 
 
 def create_app(model: Model, max_upload_mb: float) -> FastAPI:
@@ -30,9 +31,14 @@ def create_app(model: Model, max_upload_mb: float) -> FastAPI:
         exception_handlers={404: _not_found, 405: _not_found, HTTPException: _refusal},
     )
     templates = Environment(loader=PackageLoader("fieldmark.web"), autoescape=True)
-    page = templates.get_template("index.html").render(model=model, max_upload_mb=max_upload_mb)
+    page = templates.get_template("index.html").render(
+        model=model,
+        max_upload_mb=max_upload_mb,
+        flags_unknown=model.rule.calibration.unknown_below is not None,
+    )
     app.add_route("/", lambda _: HTMLResponse(page))
     app.add_route("/predict", Predictor(model, max_upload_mb).answer, methods=["POST"])
+    app.add_route("/static/theme.css", lambda _: FileResponse(_THEME))
     app.mount("/static", StaticFiles(packages=[("fieldmark.web", "static")]))
     return app
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fieldmark.data.dataset import Dataset
 from fieldmark.data.duplicates import group_boxes
-from fieldmark.data.files import has_photos, subfolders
+from fieldmark.data.files import SORTED_RECORD, has_photos, subfolders
 from fieldmark.data.layouts import catalogue, folders, label_files, lists, table, yolo
 from fieldmark.data.layouts.derived import group_versions
 from fieldmark.data.layouts.folder_names import unlikely_classes
@@ -66,6 +66,11 @@ def read_dataset(
     order = attrgetter("path", "key") if has_boxes else attrgetter("path")
     dataset = replace(dataset, samples=tuple(sorted(dataset.samples, key=order)))
     notes = case_notes(labels)
+    if dataset.layout == "class folders" and (dataset.root / SORTED_RECORD).exists():
+        notes.append(
+            "A sort filled these folders, so any of a model's guesses that nobody has checked "
+            "count as labels here. A labelling's labels.csv has people's labels alone."
+        )
     if remedy := _TO_LEAVE_OUT.get(dataset.layout):  # a benchmark is read as it is published
         dataset = group_versions(dataset) if groups_versions else dataset
         notes += placeholder_notes(labels, remedy)
@@ -83,7 +88,8 @@ def _read(
         if not any(chosen.values()) and (listed := _read_list(path, images)):
             return listed
         opened = label_files.open_label_file(path, chosen, use_boxes=use_boxes)
-        notes = [] if opened.layout == yolo.LAYOUT else label_files.sibling_notes(path)
+        is_alone = opened.layout == yolo.LAYOUT or opened.is_labelling
+        notes = [] if is_alone else label_files.sibling_notes(path)
         return table.read([opened], path.parent, images, notes)
     if not class_level and (file := table.find(path)):
         notes = label_files.unread_notes([f for f in label_files.find(path, 1) if f.path != file])
@@ -94,7 +100,7 @@ def _read(
                 raise
             hint = "If the folders are the classes, add --class-level top."
             raise FieldmarkError(f"{error} {hint}") from error
-        return table.read([opened], path, images, notes)
+        return table.read([opened], path, images, [] if opened.is_labelling else notes)
     if not (images or any(chosen.values())) and (benchmark := catalogue.read_folder(path)):
         if class_level:
             raise FieldmarkError(

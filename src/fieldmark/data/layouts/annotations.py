@@ -23,6 +23,7 @@ class Annotation(NamedTuple):
     group: str = ""
     box: StatedBox | None = None
     fault: Fault | None = None
+    sampling: str = ""
 
 
 WIDE = Fault("More cells than the header has", "Put quotes around a cell that holds the separator.")

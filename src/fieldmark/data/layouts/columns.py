@@ -9,6 +9,7 @@ from fieldmark.data.names import normalise_label
 from fieldmark.errors import FieldmarkError, truncate_list
 
 RELATIVE_TO = "relative_to"  # in a table of ours: the folder that the row's path starts in
+SAMPLING = "sampling"  # how the row's photo came to be labelled
 
 # For each role, tiers of names: a name in an earlier tier wins, two in one tier are ambiguous.
 _SYNONYMS = {

@@ -11,7 +11,7 @@ from typing import Any
 
 from fieldmark.data.boxes import Box, PhotoRef
 from fieldmark.data.files import unpacked_folder
-from fieldmark.data.layouts.columns import RELATIVE_TO
+from fieldmark.data.layouts.columns import RELATIVE_TO, SAMPLING
 from fieldmark.data.layouts.formulas import escape_formula
 from fieldmark.data.layouts.records import Record, Unpacker, as_cells, with_class_names, write_once
 from fieldmark.data.photos import is_in_memory
@@ -151,4 +151,5 @@ def _merged(sources: Any, folder: Path, layout: Mapping[str, Any]) -> Iterator[R
         for sample in dataset.samples:
             row = {"image": sample.path, "label": sample.label, RELATIVE_TO: root}
             row |= {"split": sample.split} if has_splits else {}
+            row |= {SAMPLING: sample.sampling} if sample.sampling else {}
             yield {**row, **_optional(sample.group, sample.box)}

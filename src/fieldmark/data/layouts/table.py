@@ -93,6 +93,7 @@ class _Matcher:
         self.resolver, self.notes = PathResolver(root), notes
         self._layout, self._unit = first.layout, first.unit
         self._is_root_given = is_root_given
+        self._is_labelling = first.is_labelling  # it lists only a few of an archive's photos
         self.faults: _Faults = defaultdict(list)
         self.hints: list[str] = []  # what may explain the faults
         self.unlabelled: dict[str, str] = {}  # the rows, by real path if the file is there
@@ -138,15 +139,14 @@ class _Matcher:
         ]
         self._listed.update(self._kept, self._boxes)
         self._kept.clear()
+        unlisted = [] if self._is_labelling else self.resolver.unlisted(self._listed)
         notes = [
             *self.notes,
             *left_out_note(unlabelled, "unlabelled photo"),
             *left_out_note(self._unlabelled_boxes, "unlabelled box"),
             *left_out_note(self.unreadable, "photo", "in folders that cannot be read"),
             *left_out_note(self._repeats, "repeated row", limit=5),
-            *left_out_note(
-                self.resolver.unlisted(self._listed), "photo", "that the table does not list"
-            ),
+            *left_out_note(unlisted, "photo", "that the table does not list"),
             *multi_label_notes({sample.label for sample in samples}),
             *([] if has_splits else held_out_notes(samples, "add a column 'split'")),
             *self.hints,
@@ -168,7 +168,7 @@ class _Matcher:
         found = self.resolver.find(path)
         real = self.resolver.real_path(found[0]) if found else path
         if row.label and split and len(found) == 1:
-            sample = Sample(found[0], row.label, split, row.group or None)
+            sample = Sample(found[0], row.label, split, row.group or None, sampling=row.sampling)
             kept = name, row.line, sample
             if row.box:
                 first_name, line, first = self._boxes.setdefault(real, {}).setdefault(row.box, kept)

@@ -11,7 +11,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Self
 
-from fieldmark.data.dataset import Split
+from fieldmark.data.dataset import CHOSEN, RANDOM, Split
 from fieldmark.data.files import unpacked_folder
 from fieldmark.data.layouts.annotations import (
     ERROR,
@@ -30,6 +30,7 @@ from fieldmark.data.layouts.column_values import (
 )
 from fieldmark.data.layouts.columns import (
     RELATIVE_TO,
+    SAMPLING,
     ambiguous_column,
     column_flag,
     column_key,
@@ -55,6 +56,8 @@ _PREDICTED = (
 )
 # The columns that mark fieldmark's own CSV files, whose cells are escaped.
 _OWN_TABLES = ({"candidates"}, {RELATIVE_TO}, {"predicted", "confidence", "right"})
+_OWN_LABELS = {"image", "label", SAMPLING}  # the same, if that last one holds `_SAMPLINGS`
+_SAMPLINGS = {CHOSEN, RANDOM, ""}
 _TEXT = (".csv", ".tsv", ".txt", ".tab")
 _WORKBOOKS = (".xlsx", ".xlsm")
 _RECORDS = {".parquet": read_parquet, ".jsonl": read_json_lines}
@@ -117,19 +120,24 @@ class TableFile:
         """Whether `predict --csv` wrote it."""
         return "candidates" in map(column_key, self.header)
 
+    @property
+    def is_labelling(self) -> bool:
+        """Whether `label` wrote it, so that the files beside it hold no labels."""
+        return SAMPLING in self.columns and set(self.header) >= _OWN_LABELS
+
     def annotations(self, use_relative_to: bool = True) -> Iterator[Annotation]:
         """Yield what each row says. One that is faulty comes without its label."""
         if self.entries is not None:
             yield from (each._replace(label=None) if each.fault else each for each in self.entries)
             return
         # A role without a column reads the last cell of the padding, which is empty.
-        roles = ("image", "label", "split", "group", RELATIVE_TO)
+        roles = ("image", "label", "split", "group", RELATIVE_TO, SAMPLING)
         pick = itemgetter(*(self.columns.get(role, -1) for role in roles))
         width = len(self.header)
         padding = [""] * width
         normalise, folder = cache(normalise_label), cache(self.file.parent.joinpath)
         for line, cells in self.rows():
-            image, label, split, group, start = pick(padded := cells + padding)
+            image, label, split, group, start, sampling = pick(padded := cells + padding)
             fault = box = None
             if self.one_hot:
                 marked = [self.header[i] for i in self.one_hot if padded[i].lower() in TRUE]
@@ -150,7 +158,8 @@ class TableFile:
             if is_elsewhere and os.path.isfile(folder(start) / path):  # noqa: PTH113
                 path = (folder(start) / path).absolute().as_posix()
             label = None if fault else normalise(label)
-            yield Annotation(line, path, label, normalise(split), normalise(group), box, fault)
+            split, group, sampling = normalise(split), normalise(group), normalise(sampling).lower()
+            yield Annotation(line, path, label, split, group, box, fault, sampling)
 
 
 def open_table(
@@ -183,7 +192,8 @@ def open_table(
             "photo, with quotes that match."
         )
     key, line, header = max(candidates, key=lambda candidate: header_score(candidate[2], chosen))
-    is_escaped = not sheets and any(names <= set(header) for names in _OWN_TABLES)
+    below = [cells for each, number, cells in candidates if each == key and number > line]
+    is_escaped = not sheets and _is_own(header, below)
 
     def rows() -> Iterator[NumberedRow]:
         every = sheets[key].rows.items() if sheets else read_csv(file, key)
@@ -217,6 +227,8 @@ def open_table(
         unused = [i for i, name in enumerate(header) if name and i not in used]
         unused += [columns["group"]] if "group" in columns else []  # it may hold train and test
         values = count_values(rows(), unused + ([columns["label"]] if chosen["label"] else []))
+        if found := [i for i in unused if i in values and column_key(header[i]) == SAMPLING]:
+            _find_sampling(table, found[0], values[found[0]])
         if "split" not in columns:
             _find_split(table, line, {i: values[i] for i in unused if i in values})
         if columns.get("group") == columns.get("split"):
@@ -227,6 +239,14 @@ def open_table(
     if sheets:
         sheets[key].fill_merged(file, line, [*columns.values(), *table.one_hot])
     return table
+
+
+def _is_own(header: list[str], rows: list[list[str]]) -> bool:
+    if set(header) >= _OWN_LABELS:
+        column = header.index(SAMPLING)
+        if {cells[column] for cells in rows if column < len(cells)} <= _SAMPLINGS:
+            return True
+    return any(names <= set(header) for names in _OWN_TABLES)
 
 
 def _find_root(table: TableFile) -> None:
@@ -273,6 +293,18 @@ def _find_split(table: TableFile, line: int, values: dict[int, Counter[str]]) ->
         table.notes.append(
             f"Column {truncate_list(unclear)} may mark held-out photos, but is not read as the "
             "split. To hold them out, add a column 'split' with train, val or test."
+        )
+
+
+def _find_sampling(table: TableFile, column: int, cells: Iterable[str]) -> None:
+    """Take the column if it holds only our values. Other tables use its name for other things."""
+    values = {normalise_label(cell).lower() for cell in cells}
+    if not (others := values - _SAMPLINGS):
+        table.columns[SAMPLING] = column
+    elif CHOSEN in values:
+        table.notes.append(
+            f"The column '{table.header[column]}' also holds {truncate_list(sorted(others))}, so "
+            f"chosen photos will count as a random sample. Write {CHOSEN}, {RANDOM} or nothing."
         )
 
 

@@ -102,6 +102,8 @@ def average(results: Sequence[FitResult], weights: Sequence[float]) -> FitResult
         )
     ]
     held_out = HeldOut(logits, outputs[0].labels, torch.cat(ood_scores))
+    held = first.out_of_fold.samples[: len(logits)] if first.out_of_fold else ()
+    calibration = calibrate(*held_out, [sample.sampling for sample in held])
     return replace(
         first,
         net=Net(first.net.backbone, head, first.net.neck, members),
@@ -109,7 +111,11 @@ def average(results: Sequence[FitResult], weights: Sequence[float]) -> FitResult
         solver=None,
         folds=folds,
         held_out=held_out,
-        calibration=replace(calibrate(*held_out), tuned_further=first.calibration.tuned_further),
+        calibration=replace(
+            calibration,
+            tuned_further=first.calibration.tuned_further,
+            after_chosen=first.calibration.after_chosen,
+        ),
     )
 
 
