@@ -22,7 +22,6 @@ import torch
 from timm.models import VisionTransformer
 
 from benchmarks.peers import draws
-from fieldmark.models.cards import default_recipe
 from fieldmark.models.devices import has_bf16
 from fieldmark.models.loading import load_backbone
 from fieldmark.models.names import describe
@@ -74,7 +73,6 @@ def run(draw: draws.Draw, arguments: argparse.Namespace) -> None:
         write_photos(draw, folder / "photos.csv")
         bf16 = has_bf16(torch.device("cpu"))
         job = {"seconds": arguments.seconds, "seed": draw.seed, "bf16": bf16}
-        job["lr"] = default_recipe(arguments.backbone, is_transformer=True)["lr"]
         (folder / "job.json").write_text(json.dumps(job))
         # Not `resolve`: an environment's Python is a link to one that lacks its packages.
         python, worker = arguments.python.absolute(), f"benchmarks.peers.workers.fit_{draw.peer}"

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import mean
 
 from benchmarks.tables.records import DATASETS, RESULTS, Record, load, markdown, percent, table
+from fieldmark.progress import parse_duration
 
 NOT_RUN = "not run"
 UNEVEN = "solar-cells"  # the one set whose top-1 and balanced accuracy differ much
@@ -34,17 +35,19 @@ def mean_top1(records: list[Record]) -> str:
 def comparisons() -> Iterator[tuple[Record, dict[str, float], list[Record]]]:
     """For each set and number of photos: its first cells, each tool's score, and the records.
 
-    A peer's score is its mean over the draws that fieldmark ran, if it has them all. The peers
-    that fine-tune have ten minutes, so they stand only beside runs of that budget.
+    A peer's score is its mean over the draws that fieldmark ran, if it has them all. One with a
+    time limit stands only beside runs of the same budget.
     """
     for photos, (dataset, title) in product(PHOTOS, DATASETS.items()):
         budget = "10m" if run_paths(dataset, f"{photos}-10m") else "2m"
         found = {"fieldmark": runs(dataset, f"{photos}-{budget}")}
         seeds = [path.stem.rpartition("-")[2] for path in run_paths(dataset, f"{photos}-{budget}")]
-        for peer in (*PLAIN_SCRIPTS, *(TUNED_PEERS if budget == "10m" else ())):
+        for peer in (*PLAIN_SCRIPTS, *TUNED_PEERS):
             names = [f"peer-{peer}-{dataset}-{photos}-seed-{seed}" for seed in seeds]
             if all((RESULTS / f"{name}.json").exists() for name in names):
-                found[peer] = list(map(load, names))
+                records, seconds = list(map(load, names)), parse_duration(budget)
+                if all(each["chosen"].get("time_limit", seconds) == seconds for each in records):
+                    found[peer] = records
         for score in ("top1", "balanced") if dataset == UNEVEN and photos == "all" else ("top1",):
             cells = {"Set": title if score == "top1" else f"{title}, balanced accuracy"}
             means = {k: mean(each["test"][score] for each in v) for k, v in found.items() if v}

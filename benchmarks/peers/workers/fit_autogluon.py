@@ -2,37 +2,43 @@
 
     python -m benchmarks.peers.workers.fit_autogluon FOLDER
 
-Its defaults are for a GPU: at batch 128, a CPU's time limit would end within the warm-up. So the
-batch is small, the head has a higher rate, the backbone has fieldmark's, flips replace
-TrivialAugment, and the schedule and the number of tuned blocks are planned from the measured pace.
-With few photos a class, its few-shot mode (an SVM on frozen features) is fitted too, and validation
-photos choose between the two.
+Its defaults are for a GPU: at batch 128, a CPU's time limit would end within the warm-up, and in so
+few steps a random head ends below a frozen probe. So the batch is small, the head starts as a
+logistic regression on frozen features, flips replace TrivialAugment, and the schedule and the
+number of tuned blocks are planned from the measured pace. Validation photos choose between the
+tuned model and that regression.
 """
 
 import math
+import re
 import sys
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import timm
 import torch
 from autogluon.multimodal import MultiModalPredictor, __version__
 from autogluon.multimodal.models import TimmAutoModelForImagePrediction
+from sklearn.linear_model import LogisticRegression
 from torch import nn
+from torchvision import transforms as T
+from torchvision.datasets.folder import default_loader
 
 from benchmarks.peers.workers.job import Job, affordable_blocks, training_cost
 
-BATCH, HEAD_RATE = 8, 3e-3
+BATCH, LAYER_DECAY = 8, 0.75
+RATE = 4e-5  # what fastai's `lr_find` gives for DINOv2 at this batch size
+STRENGTHS = (0.01, 0.1, 1, 10)  # scikit-learn's C, for features of unit variance
 MAX_EPOCHS = 20  # its default
-FEW_SHOTS = 10  # photos a class, up to which the few-shot mode is tried
 VALIDATIONS = 3
 VALIDATION_SHARE = 0.04  # of the time limit, for each of them
 
 
-def register(job: Job, backbone: nn.Module) -> dict[str, Any]:
-    """Register `backbone` with timm, and return the settings that select it.
+def register(job: Job, backbone: nn.Module, probe: LogisticRegression) -> dict[str, Any]:
+    """Register `backbone` with timm, with `probe` as its head; return the settings for it.
 
     The timm that AutoGluon allows is too old to know the weights by their own name.
     """
@@ -42,6 +48,10 @@ def register(job: Job, backbone: nn.Module) -> dict[str, Any]:
     def given_backbone(num_classes: int | None = None, **_: Any) -> nn.Module:
         model = deepcopy(backbone).train()  # with the blocks that are frozen by then
         model.reset_classifier(num_classes or 0)
+        if num_classes:
+            # With two classes scikit-learn has one row, which is the second class's.
+            model.head.weight.data.zero_()[-len(probe.coef_) :] = torch.tensor(probe.coef_)
+            model.head.bias.data.zero_()[-len(probe.coef_) :] = torch.tensor(probe.intercept_)
         model.default_cfg = {"input_size": (3, size, size), "mean": mean, "std": std}
         return model
 
@@ -58,11 +68,16 @@ def register(job: Job, backbone: nn.Module) -> dict[str, Any]:
 
 
 def layer_ids(model: nn.Module) -> dict[str, int]:
-    """0 for the head's parameters, and 1 for the backbone's.
+    """Each parameter's depth below the top block, by which its rate decays.
 
     AutoGluon's own rule fails on attention pooling, and then gives every layer the head's rate.
     """
-    return {name: int(not name.startswith("head.")) for name, _ in model.named_parameters()}
+    depth, ids = len(model.model.blocks), {}
+    for name, _ in model.named_parameters():
+        block = re.match(r"model\.blocks\.(\d+)", name)
+        is_on_top = name.startswith(("head.", "model.norm", "model.fc_norm", "model.attn_pool"))
+        ids[name] = depth - 1 - int(block[1]) if block else 0 if is_on_top else depth
+    return ids
 
 
 def create_predictor(job: Job, name: str, problem_type: str, **more: Any) -> MultiModalPredictor:
@@ -78,23 +93,21 @@ def create_predictor(job: Job, name: str, problem_type: str, **more: Any) -> Mul
 
 
 @torch.no_grad()
-def forward_pace(job: Job, backbone: nn.Module) -> float:
-    """The seconds that a photo's forward pass takes."""
-    images = torch.randn(BATCH, 3, job.inputs["size"], job.inputs["size"])
-    seconds = []
-    for _ in range(2):  # the first pass may be slower
-        started = job.elapsed()
-        backbone(images)
-        seconds.append(job.elapsed() - started)
-    return min(seconds) / BATCH
+def encode(job: Job, backbone: nn.Module, photos: pd.DataFrame) -> np.ndarray:
+    """Frozen features, of the whole photos squashed."""
+    size, mean, std = (job.inputs[key] for key in ("size", "mean", "std"))
+    view = T.Compose([T.Resize((size, size), T.InterpolationMode.BICUBIC), T.ToTensor()])
+    batches = []
+    for start in range(0, len(photos), BATCH):
+        images = [view(default_loader(path)) for path in photos.image[start : start + BATCH]]
+        batches.append(backbone(T.Normalize(mean, std)(torch.stack(images))))
+    return torch.cat(batches).numpy()
 
 
-def fit_few_shot(
-    job: Job, name: str, photos: pd.DataFrame, settings: dict[str, Any]
-) -> MultiModalPredictor:
-    settings = settings | {"model.timm_image.train_transforms": ["resize_to_square"]}
-    predictor = create_predictor(job, name, "few_shot_classification", hyperparameters=settings)
-    return predictor.fit(photos, seed=job.seed)
+def fit_probe(features: np.ndarray, labels: pd.Series, strength: float) -> LogisticRegression:
+    return LogisticRegression(C=strength / features.var(0).mean(), max_iter=500).fit(
+        features, labels
+    )
 
 
 def fine_tune(
@@ -117,9 +130,9 @@ def fine_tune(
     interval = max(1, int(affordable / BATCH / VALIDATIONS))
     schedule = {
         "env.batch_size": BATCH,
-        "optim.lr": job.lr,
-        "optim.lr_choice": "two_stages",
-        "optim.lr_mult": HEAD_RATE / job.lr,
+        "optim.lr": RATE,
+        "optim.lr_decay": LAYER_DECAY,
+        "optim.label_smoothing": 0.1,
         "optim.max_steps": interval * VALIDATIONS,
         "optim.val_check_interval": interval,
         "optim.check_val_every_n_epoch": None,  # so that the interval runs across epochs
@@ -135,29 +148,34 @@ def fine_tune(
         seed=job.seed,
     )
     epochs = interval * VALIDATIONS * BATCH / len(train)
-    chosen = {"blocks": blocks, "lr": job.lr, "head_lr": HEAD_RATE, "planned_epochs": epochs}
+    chosen = {"blocks": blocks, "lr": RATE, "planned_epochs": epochs}
     return predictor, chosen
 
 
 def main(job: Job) -> None:
-    backbone = job.create_backbone()
-    settings, pace = register(job, backbone), forward_pace(job, backbone)
+    backbone, started = job.create_backbone(), job.elapsed()
+    features = encode(job, backbone, job.labelled)
+    pace, split = (job.elapsed() - started) / len(features), len(job.train)
+    probes = {each: fit_probe(features[:split], job.train.label, each) for each in STRENGTHS}
+    strength = max(probes, key=lambda each: probes[each].score(features[split:], job.val.label))
+
     # Validation photos beyond what the time affords are trained on.
     count = math.ceil(VALIDATION_SHARE * job.seconds / pace)
     train, val = pd.concat([job.train, job.val[count:]], ignore_index=True), job.val[:count]
-
-    scores, predictors = {}, {}
-    if len(job.labelled) <= FEW_SHOTS * job.classes:
-        trial = fit_few_shot(job, "trial", train, settings)
-        scores["few_shot"] = float((trial.predict(val[["image"]]) == val.label).mean())
-        predictors["few_shot"] = fit_few_shot(job, "few-shot", job.labelled, settings)
-    predictors["tuned"], chosen = fine_tune(job, backbone, settings, (train, val), pace)
-    scores["tuned"] = float(predictors["tuned"].fit_summary()["val_accuracy"])
-
-    # A tie goes to the SVM, which has seen more photos. The other score is only a float32.
+    settings = register(job, backbone, probes[min(STRENGTHS)])  # a surer head fine-tunes badly
+    predictor, chosen = fine_tune(job, backbone, settings, (train, val), pace)
+    scores = {
+        "frozen": probes[strength].score(features[split:][:count], val.label),
+        "tuned": float(predictor.fit_summary()["val_accuracy"]),
+    }
+    # A tie goes to the regression, which is fitted again on all photos. One score is a float32.
     mode = max(scores, key=lambda name: round(scores[name], 5))
-    chosen |= {"mode": mode, "val_top1": scores, "version": __version__}
-    job.finish(lambda: predictors[mode].predict(job.test[["image"]]), chosen)
+    refitted = fit_probe(features, job.labelled.label, strength)
+    predict = {
+        "frozen": lambda: refitted.predict(encode(job, backbone, job.test)),
+        "tuned": lambda: predictor.predict(job.test[["image"]]),
+    }
+    job.finish(predict[mode], chosen | {"mode": mode, "val_top1": scores, "version": __version__})
 
 
 if __name__ == "__main__":

@@ -21,7 +21,6 @@ class Job:
         train, val, test: Tables with the columns `image` and `label`. The first two are shuffled,
             so that their leading rows are a fair sample.
         inputs: The `size`, `mean`, `std` and `interpolation` that the weights expect.
-        lr: The rate at which fieldmark tunes these weights, for a peer that searches none.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -29,7 +28,6 @@ class Job:
         self.folder = folder
         settings = json.loads((folder / "job.json").read_text())
         self.seconds, self.seed, self.bf16 = (settings[key] for key in ("seconds", "seed", "bf16"))
-        self.lr = settings["lr"]
         photos = pd.read_csv(folder / "photos.csv")
         train, val, self.test = (
             photos.loc[photos.split == split, ["image", "label"]].reset_index(drop=True)
