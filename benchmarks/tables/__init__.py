@@ -12,7 +12,8 @@ the function's name:
 
 import re
 
-from benchmarks.tables import accuracy, methods, speed, using  # noqa: F401  # they register tables
+# Importing these registers their tables.
+from benchmarks.tables import accuracy, labelling, methods, speed, using  # noqa: F401
 from benchmarks.tables.records import ROOT, TABLES
 
 PAGES = [ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/study.md"]
