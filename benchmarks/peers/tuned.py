@@ -71,14 +71,14 @@ def run(draw: draws.Draw, arguments: argparse.Namespace) -> None:
         folder = Path(name)
         write_backbone(arguments.backbone, arguments.size, folder / "backbone.pt")
         write_photos(draw, folder / "photos.csv")
-        bf16 = has_bf16(torch.device("cpu"))
+        peer, bf16 = arguments.peer, has_bf16(torch.device("cpu"))
         job = {"seconds": arguments.seconds, "seed": draw.seed, "bf16": bf16}
         (folder / "job.json").write_text(json.dumps(job))
         # Not `resolve`: an environment's Python is a link to one that lacks its packages.
-        python, worker = arguments.python.absolute(), f"benchmarks.peers.workers.fit_{draw.peer}"
+        python, worker = arguments.python.absolute(), f"benchmarks.peers.workers.fit_{peer}"
         command = [python, "-m", worker, folder]
         if subprocess.run(command, cwd=ROOT, env=os.environ | ENVIRONMENT).returncode:
-            raise SystemExit(f"{draw.peer} failed on {draw.set}.")
+            raise SystemExit(f"{peer} failed on {draw.set}.")
         outcome = json.loads((folder / "outcome.json").read_text())
     draw.save(
         [draw.splits.classes[number] for number in outcome["predicted"]],
@@ -99,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     if not arguments.python.is_file():
         parser.error(f"there is no {arguments.python}")
-    for draw in draws.pending(arguments.peer, arguments):
+    for draw in draws.pending(f"{arguments.peer}-{arguments.seconds:g}s", arguments):
         run(draw, arguments)
 
 

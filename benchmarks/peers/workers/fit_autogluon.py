@@ -80,6 +80,12 @@ def layer_ids(model: nn.Module) -> dict[str, int]:
     return ids
 
 
+def run_in_bf16(architecture: type[nn.Module]) -> None:
+    """Give the backbone the mixed precision that fieldmark has. AutoGluon's own is for GPUs."""
+    forward = torch.autocast("cpu", torch.bfloat16)(architecture.forward)
+    architecture.forward = lambda self, images: forward(self, images).float()
+
+
 def create_predictor(job: Job, name: str, problem_type: str, **more: Any) -> MultiModalPredictor:
     return MultiModalPredictor(
         label="label",
@@ -154,6 +160,8 @@ def fine_tune(
 
 def main(job: Job) -> None:
     backbone, started = job.create_backbone(), job.elapsed()
+    if job.bf16:
+        run_in_bf16(type(backbone))
     features = encode(job, backbone, job.labelled)
     pace, split = (job.elapsed() - started) / len(features), len(job.train)
     probes = {each: fit_probe(features[:split], job.train.label, each) for each in STRENGTHS}
