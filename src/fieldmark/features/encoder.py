@@ -27,6 +27,7 @@ from fieldmark.features.store import FeatureStore, make_key
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.devices import inference_batch_size, split_if_out_of_memory, to_device
 from fieldmark.models.net import Net, members_of
+from fieldmark.models.onednn import fast_linear_layers
 from fieldmark.models.precision import Precision, allow_tf32, autocast
 
 _MAX_WAITING = 16  # batches of stored rows that may wait for a batch of new photos to fill
@@ -235,7 +236,8 @@ class Encoder:
         return [_compact(output).to("cpu", copy=True) for output in outputs]
 
     def _run(self, module: nn.Module, inputs: Tensor) -> Tensor:
-        with allow_tf32(self.precision == "tf32"):
+        products = fast_linear_layers(self.device) if self.precision == "fp32" else nullcontext()
+        with allow_tf32(self.precision == "tf32"), products:
             with autocast(self.device, self.precision):
                 output = split_if_out_of_memory(module, inputs)
             if self.precision == "fp16" and not output.isfinite().all():  # it ends at 65,504

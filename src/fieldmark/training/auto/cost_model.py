@@ -15,6 +15,7 @@ from fieldmark.heads.selection import MAX_COMPARED_LOGITS
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.devices import inference_batch_size, split_if_out_of_memory, to_device
 from fieldmark.models.net import Net
+from fieldmark.models.onednn import fast_linear_layers
 
 _STAGE_SECONDS, _EPOCH_SECONDS = 3.0, 0.3  # for loading weights and writing files
 
@@ -68,7 +69,7 @@ def photos_per_second(net: Net, device: torch.device) -> float:
     to_device(net.eval(), device)
     side, count = net.backbone.inputs.size, inference_batch_size(device)
     images = torch.zeros(count, side, side, 3, device=device).permute(0, 3, 1, 2)
-    with torch.no_grad():
+    with torch.no_grad(), fast_linear_layers(device):
         for rows in (images[: 2 if device.type == "cpu" else None], images):
             started = time.perf_counter()
             split_if_out_of_memory(net, rows).sum().item()  # waits for the device
