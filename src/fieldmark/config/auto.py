@@ -37,6 +37,11 @@ class AutoOptions:
     use_names: bool = option(
         True, "take the class names as a prior, if the backbone reads text", legacy=True
     )
+    use_mirrors: bool | None = option(
+        None,
+        "the solved head also learns from mirror images; none: with few photos, as time allows",
+        legacy=None,
+    )
     max_photos: int | None = option(
         None, "use only this many photos; none: as time allows", at_least=1, legacy=None
     )

@@ -32,6 +32,7 @@ class FoldFeatures:
     balanced: bool = False  # every class should count alike, however many photos it has
     learnt: nn.Linear | None = None  # the head that was fine-tuned together with these features
     names: Tensor | None = None  # (C, D), a zero-shot head on these features
+    mirrors: Tensor | None = None  # (N + V, D), of the mirror images of `train`, then of `val`
     device: torch.device | None = None  # for a solver's iterations; the features stay on the CPU
 
     @property
@@ -57,6 +58,18 @@ class FoldFeatures:
         assert self.names is not None
         train = self.train._replace(labels=(has.cumsum(0) - 1)[self.train.labels])
         return replace(self, train=train, val=None, classes=int(has.sum()), names=self.names[has])
+
+    @property
+    def augmented(self) -> Self:
+        """With the training photos' mirror images as further training photos, if there are any."""
+        return self if self.mirrors is None else self._with_mirrors
+
+    @cached_property
+    def _with_mirrors(self) -> Self:  # caching `self` would keep its covariance in a cycle
+        assert self.mirrors is not None
+        features, labels = self.train
+        features = torch.cat([features, self.mirrors[: len(labels), : self.width]])
+        return replace(self, train=LabelledFeatures(features, labels.repeat(2)), mirrors=None)
 
     @cached_property
     def name_scale(self) -> float:
@@ -103,11 +116,14 @@ class HeadSolver:
         raise NotImplementedError
 
     def fit_with_names(self, fold: FoldFeatures) -> tuple[Tensor, Tensor]:
-        """As `fit`, with the fold's names as a prior. A class without photos has only that."""
+        """As `fit`, with the fold's mirror images, and with its names as a prior.
+
+        A class without photos has only that prior.
+        """
         if fold.names is None:
-            return self.fit(fold)
+            return self.fit(fold.augmented)
         known, has = fold.photographed, fold.has_photos
-        head = self.fit(known)
+        head = self.fit(known.augmented)
         if fold.name_scale:
             head = blend(*head, fold.name_scale * fold.names[has], known.train.labels)
         if has.all():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -53,6 +54,19 @@ def select_frozen_head(
     if not is_scored[folds[0].has_photos].all():
         return rival
     return min(best, rival, key=lambda each: _brier(each, folds[0].balanced))
+
+
+def do_mirrors_harm(folds: Sequence[FoldFeatures]) -> bool:
+    """Whether LDA is worse with the mirror images by a standard error, as for left and right hands.
+
+    They usually help a little, and so few photos cannot show that, so a tie keeps them.
+    """
+    plain = [replace(fold, mirrors=None) for fold in folds]
+    held, before = (cross_validate(LDA(), each).held_out for each in (folds, plain))
+    if held is None or before is None:
+        return False
+    harm = held.brier(folds[0].balanced) - before.brier(folds[0].balanced)
+    return bool(harm.mean() > harm.std(correction=0) / len(harm) ** 0.5)
 
 
 def select_tuned_head(folds: Sequence[FoldFeatures]) -> Selection:

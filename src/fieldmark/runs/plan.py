@@ -76,6 +76,7 @@ class Plan:
         backbone: The race's winner, which the stages use.
         max_photos: How many photos the stages use, if the time did not allow for all.
         use_names: Whether the class names may serve as a prior.
+        use_mirrors: Whether a solved head may learn from the photos' mirror images too.
         members: The frozen backbones to try in an ensemble with the selected stage.
         weights: Each backbone's share of the logits, if the model is an ensemble.
     """
@@ -88,6 +89,7 @@ class Plan:
     backbone: str | None = None
     max_photos: int | None = None
     use_names: bool = True
+    use_mirrors: bool = False
     members: list[str] = field(default_factory=list)
     weights: dict[str, float] = field(default_factory=dict)
 

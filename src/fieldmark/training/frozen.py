@@ -1,6 +1,7 @@
 """A frozen backbone's features of a run's photos."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 
 import torch
@@ -11,6 +12,8 @@ from fieldmark import progress
 from fieldmark.config.run_config import RunConfig
 from fieldmark.data.dataset import Sample, Splits
 from fieldmark.data.threads import batched
+from fieldmark.data.views import Crop
+from fieldmark.features.encoder import AugmentedView
 from fieldmark.heads.base import FoldFeatures, LabelledFeatures
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.devices import inference_batch_size
@@ -33,6 +36,7 @@ class FrozenFeatures:
         if parts and parts[0].stores:  # the same pass then stores what a later fine-tuning reads
             self.encoder = replace(self.encoder, prefix_and_top=parts)
         self._rows: dict[Sample, Tensor] = {}
+        self._mirrors: dict[Sample, Tensor] = {}
 
     def store_pooled_only(self) -> None:
         """Stop storing the frozen blocks' large output, as no fine-tuning will read it."""
@@ -55,25 +59,44 @@ class FrozenFeatures:
             rows = self.context.runtime.sharded(self.encoder.encode, self.context.paths(new))
             self._rows.update(zip(new, rows.cpu(), strict=True))
 
-    def encode_while(self, samples: Sequence[Sample], go_on: Callable[[int], bool]) -> int:
+    def encode_mirrors(self, samples: Sequence[Sample]) -> None:
+        """As `encode`, for the photos' mirror images."""
+        if new := [sample for sample in samples if sample not in self._mirrors]:
+            encoder = copy(self.encoder)
+            encoder.prefix_and_top = None  # no fine-tuning reads this view
+
+            def crop(size: tuple[int, int]) -> Crop:
+                return Crop(encoder.preprocessing.box(*size), mirrored=True)
+
+            views = [AugmentedView(photo, crop, "mirrored") for photo in self.context.paths(new)]
+            rows = self.context.runtime.sharded(encoder.encode, views)
+            self._mirrors.update(zip(new, rows.cpu(), strict=True))
+
+    def encode_while(
+        self, samples: Sequence[Sample], go_on: Callable[[int], bool], mirrored: bool = False
+    ) -> int:
         """Encode in order while `go_on(the number done)` holds, and return that number."""
         runtime, done = self.context.runtime, 0
         size = _BATCHES_BETWEEN_CHECKS * inference_batch_size(runtime.device) * runtime.ranks
-        with progress.bar("Encoding photos", len(samples)) as advance:
+        encode = self.encode_mirrors if mirrored else self.encode
+        description = "Encoding mirror images" if mirrored else "Encoding photos"
+        with progress.bar(description, len(samples)) as advance:
             for part in batched(samples, size):
                 if not runtime.on_main(lambda: go_on(done)):  # noqa: B023 (called at once)
                     break
                 with progress.using(progress.callbacks, ()):  # they hear of the whole pass
-                    self.encode(part)
+                    encode(part)
                 done += len(part)
                 advance(len(part))
         return done
 
     def folds(
-        self, folds: Sequence[Splits], balanced: bool, names: Tensor | None
+        self, folds: Sequence[Splits], balanced: bool, names: Tensor | None, mirrored: bool = False
     ) -> list[FoldFeatures]:
         """The features of folds that all divide the same photos."""
         self.encode(folds[0].train + folds[0].val)
+        if mirrored:
+            self.encode_mirrors(folds[0].train + folds[0].val)
         if names is not None:  # they say nothing of the mean patch
             names = pad(names, (0, max(self.by_width) - names.shape[1]))
         number_of = {name: number for number, name in enumerate(folds[0].classes)}
@@ -89,6 +112,9 @@ class FrozenFeatures:
                 classes=len(number_of),
                 balanced=balanced,
                 names=names,
+                mirrors=torch.stack([self._mirrors[each] for each in fold.train + fold.val])
+                if mirrored
+                else None,
                 device=self.context.runtime.device,
             )
             for fold in folds

@@ -18,7 +18,12 @@ from fieldmark.engine.loop import LoopState
 from fieldmark.evaluation.calibration import MIN_RANDOM, Calibration, calibrate
 from fieldmark.evaluation.held_out import HeldOut
 from fieldmark.heads.base import FoldFeatures, HeadSolver, LabelledFeatures, LearntHead
-from fieldmark.heads.selection import cross_validate, select_frozen_head, select_tuned_head
+from fieldmark.heads.selection import (
+    cross_validate,
+    do_mirrors_harm,
+    select_frozen_head,
+    select_tuned_head,
+)
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.net import Net
 from fieldmark.progress import logger
@@ -41,6 +46,7 @@ class Stage:
     head: nn.Linear | None = None  # a trained head; training then continues from it
     features: FrozenFeatures | None = None  # for a solved head, if some are encoded already
     use_names: bool = False  # as a prior of a head that is solved on frozen features
+    use_mirrors: bool = False  # such a head also learns from the mirror images, unless they harm
     # Whether the first fold may run another epoch, given its history. The others follow it.
     has_time: Callable[[list[dict[str, Any]]], bool] | None = None
 
@@ -114,7 +120,7 @@ def fit_stage(context: RunContext, stage: Stage) -> FitResult:
         net=Net(backbone, layer, neck),
         prototypes=final.prototypes,
         solver=solver,
-        folds=[replace(each) for each in folds],  # without their cached covariances
+        folds=[replace(each, mirrors=None) for each in folds],  # and without cached covariances
         held_out=held_out,
         history=state.history,
         kept_epoch=state.kept_epoch,
@@ -139,7 +145,12 @@ def _frozen_folds(
         f"Solving for a head on the frozen {config.model.backbone} at "
         f"{config.preprocessing.size} px, on {context.runtime}."
     )
-    return features.folds(stage.folds, should_balance(config.data, splits), names)
+    balanced = should_balance(config.data, splits)
+    folds = features.folds(stage.folds, balanced, names, stage.use_mirrors)
+    if stage.use_mirrors and context.runtime.on_main(lambda: do_mirrors_harm(folds)):
+        logger.info("The photos' mirror images do harm here, and go unused.")
+        return [replace(fold, mirrors=None) for fold in folds]
+    return folds
 
 
 def _describe_names(fold: FoldFeatures) -> str:

@@ -22,6 +22,8 @@ from fieldmark.training.stage import FitResult
 
 _LONG_WAIT = 20  # seconds; if the first stage takes longer, a rough model is saved before it
 _ROUGH_PHOTOS = 64  # or one of each class, if that is more
+_MIRRORS_PER_CLASS = 8  # with more photos a class, fine-tuning makes better use of the time
+_MIRRORS_SHARE = 0.25  # of the time left, at most
 
 
 def choose_backbone(
@@ -78,9 +80,28 @@ def prepare_probe(
             f"Note: to keep the budget, the model learns from {done:,} of the {len(order):,} "
             "photos, taken evenly from the classes. Raise --budget to use them all."
         )
+    elif config.options.use_mirrors is None:
+        plan.use_mirrors = _try_mirrors(scheduler, features, order)
     if not on_main(scheduler.has_time_for_logistic):
         record.settings["probe_solver"] = "lda"
     return plan, features
+
+
+def _try_mirrors(
+    scheduler: BudgetScheduler, features: FrozenFeatures, order: Sequence[Sample]
+) -> bool:
+    """Encode the mirror images if they are worth their time, and return whether all are there."""
+    splits, clock = scheduler.splits, scheduler.clock
+    is_few = len(order) <= _MIRRORS_PER_CLASS * len(splits.classes)
+    # Without held-out photos, nothing would show that left and right tell classes apart.
+    if not (is_few and splits.val and scheduler.config.transform.flip):
+        return False
+    _save_rough_model(scheduler, features)  # stored features give a model without this wait
+    spare = _MIRRORS_SHARE * clock.seconds_left()
+    if scheduler.context.runtime.on_main(lambda: scheduler.mirror_seconds() > spare):
+        return False
+    end = clock.elapsed() + 2 * spare  # should the machine turn busy
+    return features.encode_while(order, lambda _: clock.elapsed() < end, True) == len(order)
 
 
 def _save_rough_model(scheduler: BudgetScheduler, features: FrozenFeatures) -> None:
