@@ -11,7 +11,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -25,12 +24,10 @@ from fieldmark.inference.model_file import read_model
 
 
 def measure(data: Path, run: Path, flags: list[str]) -> dict[str, Any]:
-    started = time.perf_counter()
     command = [sys.executable, "-m", "fieldmark", "train", data, "--out", run]
     _, status, usage = os.wait4(subprocess.Popen([*command, *flags]).pid, 0)
     if status:
         sys.exit(f"{run} failed")
-    seconds = time.perf_counter() - started
     metrics, plan = fieldmark.Run(run).metrics, json.loads((run / "plan.json").read_text())
     kept = (
         "backbone",
@@ -44,7 +41,6 @@ def measure(data: Path, run: Path, flags: list[str]) -> dict[str, Any]:
     return {
         **{key: metrics[key] for key in kept},
         **{key: plan[key] for key in ("race", "stages", "selected", "final_epochs", "weights")},
-        "command_seconds": seconds,
         "peak_mb": usage.ru_maxrss / 1024,
         "rates": rates(run),
     }
