@@ -11,6 +11,7 @@ import fieldmark
 from fieldmark.heads.base import FoldFeatures, LabelledFeatures
 from fieldmark.heads.lda import LDA
 from fieldmark.heads.logistic import WhitenedLogistic
+from fieldmark.heads.selection import do_mirrors_harm
 from fieldmark.training import stage
 from fieldmark.training.auto.budget import BudgetScheduler
 from fieldmark.training.auto.planner import Planner
@@ -72,7 +73,7 @@ def test_the_config_repeats_the_choice_and_an_older_one_has_none(few, train, mon
 def test_the_first_model_does_not_wait_for_them(few, train, monkeypatch, tmp_path):
     had_model = []
 
-    def seconds(_):
+    def seconds(*_):
         had_model.append((tmp_path / "run/model.safetensors").exists())
         return 0
 
@@ -83,13 +84,52 @@ def test_the_first_model_does_not_wait_for_them(few, train, monkeypatch, tmp_pat
 
 @pytest.mark.parametrize(
     ("count", "settings", "seconds"),
-    [(9, {}, 0), (1, {}, 0), (6, {"flip": False}, 0), (6, {}, 200)],
-    ids=["many photos", "none held out", "no flips", "no time"],
+    [
+        (9, {}, 0),
+        (1, {}, 0),
+        (6, {"flip": False}, 0),
+        (6, {}, 200),
+        (9, {"use_mirrors": True}, 200),
+    ],
+    ids=["many photos", "none held out", "no flips", "no time", "no time though asked for"],
 )
 def test_when_there_are_none(count, settings, seconds, train, monkeypatch, tmp_path):
-    monkeypatch.setattr(BudgetScheduler, "mirror_seconds", lambda _: seconds)
+    monkeypatch.setattr(BudgetScheduler, "mirror_seconds", lambda *_: seconds)
     data = write_set(tmp_path / "data", train=count)
-    assert not train(data, **settings).plan.use_mirrors
+    run = train(data, **settings)
+    assert not run.plan.use_mirrors
+    assert "use_mirrors = true" not in (run.folder / "config.toml").read_text()
+
+
+@pytest.mark.parametrize(("count", "choice"), [(9, True), (6, False)])
+def test_the_users_choice_outlasts_a_new_budget(count, choice, train, tmp_path):
+    run = train(write_set(tmp_path / "data", train=count), use_mirrors=choice)
+    again = fieldmark.train(config=run.folder / "config.toml", out=tmp_path / "again", budget="20m")
+    assert run.plan.use_mirrors == again.plan.use_mirrors == choice
+
+
+def test_stored_ones_cost_no_time(few, train, monkeypatch):
+    train(few)
+    monkeypatch.setattr(BudgetScheduler, "photo_seconds", lambda _: 1000)
+    assert train(few, "again").plan.use_mirrors
+
+
+@pytest.mark.parametrize("has_pair", [False, True])
+def test_one_pair_that_mirrors_each_other_is_found_among_many_classes(has_pair):
+    rng, classes = torch.Generator().manual_seed(0), 100
+    means, labels = torch.randn(classes, 32, generator=rng), torch.arange(classes).repeat(5)
+    means[:2] *= 3
+    turned = means[[1, 0, *range(2, classes)]] if has_pair else means
+    features, mirrors = (
+        each[labels] + 1.3 * torch.randn(len(labels), 32, generator=rng) for each in (means, turned)
+    )
+    folds = []
+    for number in range(5):
+        is_val = torch.arange(len(labels)) // classes == number
+        train, val = (LabelledFeatures(features[at], labels[at]) for at in (~is_val, is_val))
+        ordered = torch.cat([mirrors[~is_val], mirrors[is_val]])
+        folds.append(FoldFeatures(train=train, val=val, classes=classes, mirrors=ordered))
+    assert do_mirrors_harm(folds) == has_pair
 
 
 def test_classes_that_mirror_each_other_are_still_told_apart(train, tiny, tmp_path):

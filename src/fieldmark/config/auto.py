@@ -39,7 +39,7 @@ class AutoOptions:
     )
     use_mirrors: bool | None = option(
         None,
-        "the solved head also learns from mirror images; none: with few photos, as time allows",
+        "the solved head also learns from mirror images, as time allows; none: with few photos",
         legacy=None,
     )
     max_photos: int | None = option(

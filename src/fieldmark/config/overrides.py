@@ -90,8 +90,8 @@ def _outdated(stored: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
         k not in stored or changes(k) for k in planned
     ):
         outdated |= {f"{_OPTIONS}steps", f"{_OPTIONS}final_epochs"}
-        if plan.stages:  # then these are the clock's
-            outdated |= {f"{_OPTIONS}max_photos", f"{_OPTIONS}use_mirrors"}
+        if plan.stages:  # then the cut is the clock's
+            outdated.add(f"{_OPTIONS}max_photos")
     if "lora" in (_spelling(stored.get("adapter")), _spelling(given.get("adapter"))) and (
         changes("adapter")
     ):

@@ -132,11 +132,11 @@ class Encoder:
                         waiting, new = [], 0
             yield from self._complete(store, fingerprints, waiting)
 
-    def missing(self, digests: Iterable[str]) -> list[int]:
-        """The indices of the photos, given by digest `with_box`, that are not stored."""
+    def missing(self, digests: Iterable[str], view: str = "") -> list[int]:
+        """The indices of the photos, given by digest `with_box`, whose view is not stored."""
         fingerprint = self.fingerprint()
         with closing(FeatureStore()) as store:
-            keys = (make_key(fingerprint, digest, "") for digest in digests)
+            keys = (make_key(fingerprint, digest, view) for digest in digests)
             return [index for index, key in enumerate(keys) if key not in store]
 
     def stored(self, digests: Iterable[str]) -> list[Tensor | None]:

@@ -1,6 +1,7 @@
 """The solved heads by name, and the choice among them on held-out features."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
@@ -57,7 +58,7 @@ def select_frozen_head(
 
 
 def do_mirrors_harm(folds: Sequence[FoldFeatures]) -> bool:
-    """Whether LDA is worse with the mirror images by a standard error, as for left and right hands.
+    """Whether LDA is worse with the mirror images by a standard error, or two classes would merge.
 
     They usually help a little, and so few photos cannot show that, so a tie keeps them.
     """
@@ -66,7 +67,29 @@ def do_mirrors_harm(folds: Sequence[FoldFeatures]) -> bool:
     if held is None or before is None:
         return False
     harm = held.brier(folds[0].balanced) - before.brier(folds[0].balanced)
-    return bool(harm.mean() > harm.std(correction=0) / len(harm) ** 0.5)
+    return bool(harm.mean() > harm.std(correction=0) / len(harm) ** 0.5) or _has_mirror_pair(
+        folds, plain, before
+    )
+
+
+def _has_mirror_pair(
+    folds: Sequence[FoldFeatures], plain: Sequence[FoldFeatures], before: HeldOut
+) -> bool:
+    """Whether mirroring turns most photos of two classes into the other, as with left and right.
+
+    Among many classes, the mean score would hide one such pair.
+    """
+    mirrored = [
+        linear(fold.mirrors[len(fold.train.labels) :, : fold.width], *LDA().fit_with_names(each))
+        for fold, each in zip(folds, plain, strict=True)
+        if fold.val is not None and fold.mirrors is not None
+    ]
+    labels, others = before.labels, torch.cat(mirrored).argmax(1)
+    is_turned = (before.logits.argmax(1) == labels) & (others != labels)
+    pairs = torch.stack([labels, others], 1)[is_turned].sort(1).values  # (photos, 2)
+    photos = Counter(labels.tolist())
+    turned = Counter(map(tuple, pairs.tolist()))
+    return any(count > max(2, (photos[a] + photos[b]) / 2) for (a, b), count in turned.items())
 
 
 def select_tuned_head(folds: Sequence[FoldFeatures]) -> Selection:

@@ -22,6 +22,8 @@ from fieldmark.training.context import RunContext
 
 _BATCHES_BETWEEN_CHECKS = 4
 
+_MIRRORED = "mirrored"  # the view's name in the feature store
+
 
 class FrozenFeatures:
     """Encodes each photo once, for all the folds and heads that need it."""
@@ -49,10 +51,11 @@ class FrozenFeatures:
             module = nn.Sequential(Resize(size, own.size), encoder.module)
             self.encoder = replace(encoder, module=module, preprocessing=replace(own, size=size))
 
-    def missing(self, samples: Sequence[Sample]) -> list[Sample]:
-        """Those that would have to go through the backbone."""
-        new = [sample for sample in samples if sample not in self._rows]
-        return [new[number] for number in self.encoder.missing(self.context.digests(new))]
+    def missing(self, samples: Sequence[Sample], mirrored: bool = False) -> list[Sample]:
+        """Those that would have to go through the backbone, or whose mirror images would."""
+        rows, view = (self._mirrors, _MIRRORED) if mirrored else (self._rows, "")
+        new = [sample for sample in samples if sample not in rows]
+        return [new[number] for number in self.encoder.missing(self.context.digests(new), view)]
 
     def encode(self, samples: Sequence[Sample]) -> None:
         if new := [sample for sample in samples if sample not in self._rows]:
@@ -68,7 +71,7 @@ class FrozenFeatures:
             def crop(size: tuple[int, int]) -> Crop:
                 return Crop(encoder.preprocessing.box(*size), mirrored=True)
 
-            views = [AugmentedView(photo, crop, "mirrored") for photo in self.context.paths(new)]
+            views = [AugmentedView(photo, crop, _MIRRORED) for photo in self.context.paths(new)]
             rows = self.context.runtime.sharded(encoder.encode, views)
             self._mirrors.update(zip(new, rows.cpu(), strict=True))
 

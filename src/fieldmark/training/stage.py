@@ -150,6 +150,8 @@ def _frozen_folds(
     if stage.use_mirrors and context.runtime.on_main(lambda: do_mirrors_harm(folds)):
         logger.info("The photos' mirror images do harm here, and go unused.")
         return [replace(fold, mirrors=None) for fold in folds]
+    if stage.use_mirrors:
+        logger.info("It learns from mirror images too; --set flip=false if left and right matter.")
     return folds
 
 

@@ -87,9 +87,10 @@ class BudgetScheduler:
         """For what is left of the probe."""
         return self.cost.probe(self._speed(), len(self.features.missing(self.samples)))
 
-    def mirror_seconds(self) -> float:
+    def mirror_seconds(self, features: FrozenFeatures) -> float:
         """What the photos' mirror images add to the probe."""
-        return len(self.samples) * self.photo_seconds() + self.cost.lda + self.cost.logistic()
+        missing = len(features.missing(self.samples, mirrored=True))
+        return (missing and missing * self.photo_seconds()) + self.cost.lda + self.cost.logistic()
 
     def lda_seconds(self, photos: int) -> float:
         return lda_seconds(max(1, photos), self._width, len(self.splits.classes))

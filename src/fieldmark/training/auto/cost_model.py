@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -57,7 +58,8 @@ def measure_speed(backbone: Backbone, blocks: int, batch_size: int, runtime: Run
         return features
 
     with torch.no_grad():
-        to_cache, cached = timed(partial(split_if_out_of_memory, frozen), images)
+        with nullcontext() if runtime.bf16 else fast_linear_layers(runtime.device):  # as `Encoder`
+            to_cache, cached = timed(partial(split_if_out_of_memory, frozen), images)
         forward, _ = timed(partial(split_if_out_of_memory, top), cached.float())
     top.train()
     batch = cached.float()[torch.arange(batch_size, device=runtime.device) % count]

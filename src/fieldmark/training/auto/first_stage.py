@@ -80,8 +80,11 @@ def prepare_probe(
             f"Note: to keep the budget, the model learns from {done:,} of the {len(order):,} "
             "photos, taken evenly from the classes. Raise --budget to use them all."
         )
-    elif config.options.use_mirrors is None:
-        plan.use_mirrors = _try_mirrors(scheduler, features, order)
+    plan.use_mirrors = done == len(order) and _try_mirrors(scheduler, features, order)
+    if config.options.use_mirrors and not plan.use_mirrors:
+        logger.warning(
+            "Note: the mirror images go unused. They need validation photos, flip=true and time."
+        )
     if not on_main(scheduler.has_time_for_logistic):
         record.settings["probe_solver"] = "lda"
     return plan, features
@@ -92,13 +95,14 @@ def _try_mirrors(
 ) -> bool:
     """Encode the mirror images if they are worth their time, and return whether all are there."""
     splits, clock = scheduler.splits, scheduler.clock
-    is_few = len(order) <= _MIRRORS_PER_CLASS * len(splits.classes)
+    if (are_wanted := scheduler.config.options.use_mirrors) is None:
+        are_wanted = len(order) <= _MIRRORS_PER_CLASS * len(splits.classes)
     # Without held-out photos, nothing would show that left and right tell classes apart.
-    if not (is_few and splits.val and scheduler.config.transform.flip):
+    if not (are_wanted and splits.val and scheduler.config.transform.flip):
         return False
     _save_rough_model(scheduler, features)  # stored features give a model without this wait
     spare = _MIRRORS_SHARE * clock.seconds_left()
-    if scheduler.context.runtime.on_main(lambda: scheduler.mirror_seconds() > spare):
+    if scheduler.context.runtime.on_main(lambda: scheduler.mirror_seconds(features) > spare):
         return False
     end = clock.elapsed() + 2 * spare  # should the machine turn busy
     return features.encode_while(order, lambda _: clock.elapsed() < end, True) == len(order)

@@ -55,7 +55,7 @@ class Budgeted:
         self._is_parallel: bool | None = None  # None before the first fine-tuning
         self.plan = Plan.from_steps(self.options.steps, self.options.final_epochs)
         self.plan.max_photos, self.plan.use_names = self.options.max_photos, self.options.use_names
-        self.plan.use_mirrors = bool(self.options.use_mirrors)
+        self.plan.use_mirrors = bool(self.options.use_mirrors) and config.transform.flip
         self.plan.members = list(self.options.members) if self.options.ensemble else []
         # Bad input is refused now, before the folder is claimed.
         for each in [self._stage_config(record) for record in self.plan.stages] or [config]:
@@ -308,7 +308,7 @@ class Budgeted:
             final_epochs=plan.final_epochs,
             max_photos=plan.max_photos,
             use_names=plan.use_names,
-            use_mirrors=plan.use_mirrors or self.options.use_mirrors,
+            use_mirrors=plan.use_mirrors or (None if self.options.use_mirrors is None else False),
             members=self.options.members if plan.is_open else tuple(plan.members),
         )
         self.on_main(lambda: folder.write(PLAN, plan.to_json()))
