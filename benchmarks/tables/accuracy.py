@@ -1,7 +1,7 @@
 """Tables of `auto` against its budget and its peers."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, product
+from itertools import chain, product, takewhile
 from pathlib import Path
 from statistics import mean
 
@@ -10,6 +10,7 @@ from fieldmark.progress import parse_duration
 
 NOT_RUN = "not run"
 UNEVEN = "solar-cells"  # the one set whose top-1 and balanced accuracy differ much
+BUDGETS = ("2m", "10m", "30m")
 PHOTOS = {"5-shots": "Five", "all": "All"}
 PLAIN_SCRIPTS = {
     f"plain-{name}": f"Script, `{name}`" for name in ("dinov2-small", "dinov2-base", "siglip2-base")
@@ -29,35 +30,43 @@ def runs(dataset: str, case: str) -> list[Record]:
 def mean_top1(records: list[Record]) -> str:
     if not records:
         return "not measured"
-    return f"{percent(mean(record['test']['top1'] for record in records))}%"
+    return f"{percent(mean_score(records, 'top1'))}%"
 
 
-def comparisons() -> Iterator[tuple[Record, dict[str, float], list[Record]]]:
-    """For each set and number of photos: its first cells, each tool's score, and the records.
+def comparisons() -> Iterator[tuple[Record, str, dict[str, list[Record]]]]:
+    """For each set and number of photos: its first cells, the score's name and each tool's records.
 
-    A peer's score is its mean over the draws that fieldmark ran, if it has them all. One with a
-    time limit stands only beside runs of the same budget.
+    fieldmark's are those of the budget with the most draws, and of the default one in a tie. A
+    peer's are of the same draws, from the first on, and of the same budget if it has a time limit.
     """
     for photos, (dataset, title) in product(PHOTOS, DATASETS.items()):
-        budget = "10m" if run_paths(dataset, f"{photos}-10m") else "2m"
+        budget = max(BUDGETS, key=lambda b: (len(run_paths(dataset, f"{photos}-{b}")), b == "10m"))
         found = {"fieldmark": runs(dataset, f"{photos}-{budget}")}
         seeds = [path.stem.rpartition("-")[2] for path in run_paths(dataset, f"{photos}-{budget}")]
         for peer in (*PLAIN_SCRIPTS, *TUNED_PEERS):
-            names = [f"peer-{peer}-{dataset}-{photos}-seed-{seed}" for seed in seeds]
-            if all((RESULTS / f"{name}.json").exists() for name in names):
-                records, seconds = list(map(load, names)), parse_duration(budget)
-                if all(each["chosen"].get("time_limit", seconds) == seconds for each in records):
-                    found[peer] = records
-        for score in ("top1", "balanced") if dataset == UNEVEN and photos == "all" else ("top1",):
+            tool = f"{peer}-{parse_duration(budget):g}s" if peer in TUNED_PEERS else peer
+            names = [f"peer-{tool}-{dataset}-{photos}-seed-{seed}" for seed in seeds]
+            if recorded := [*takewhile(lambda name: (RESULTS / f"{name}.json").exists(), names)]:
+                found[peer] = list(map(load, recorded))
+        for score in ("top1", "balanced") if dataset == UNEVEN else ("top1",):
             cells = {"Set": title if score == "top1" else f"{title}, balanced accuracy"}
-            means = {k: mean(each["test"][score] for each in v) for k, v in found.items() if v}
-            cells |= {"Photos a class": PHOTOS[photos], "Budget": budget}
-            yield cells, means, [*chain(*found.values())]
+            yield cells | {"Photos a class": PHOTOS[photos], "Budget": budget}, score, found
 
 
-def best_of(scores: dict[str, float], tools: Iterable[str]) -> str:
-    measured = [scores[tool] for tool in tools if tool in scores]
-    return f"{percent(max(measured))}%" if measured else NOT_RUN
+def mean_score(records: list[Record], score: str) -> float:
+    return mean(record["test"][score] for record in records)
+
+
+def best_of(found: dict[str, list[Record]], score: str, tools: Iterable[str]) -> str:
+    """The best tool's mean. If it has fewer draws than fieldmark, fieldmark's on those follows."""
+    measured = [found[tool] for tool in tools if found.get(tool)]
+    if not measured:
+        return NOT_RUN
+    best, ours = max(measured, key=lambda each: mean_score(each, score)), found["fieldmark"]
+    cell = f"{percent(mean_score(best, score))}%"
+    if len(best) < len(ours):
+        cell += f" (ours {percent(mean_score(ours[: len(best)], score))}%)"
+    return cell
 
 
 def without_empty_columns(rows: list[Record]) -> list[Record]:
@@ -73,8 +82,8 @@ def headline() -> str:
         "Best other tool": [*TUNED_PEERS],
     }
     rows = [
-        cells | {title: best_of(scores, tools) for title, tools in columns.items()}
-        for cells, scores, _ in comparisons()
+        cells | {title: best_of(found, score, tools) for title, tools in columns.items()}
+        for cells, score, found in comparisons()
     ]
     return markdown(without_empty_columns(rows))
 
@@ -82,14 +91,16 @@ def headline() -> str:
 @table
 def peers() -> str:
     rows, records, titles = [], [], {"fieldmark": "fieldmark"} | PLAIN_SCRIPTS | TUNED_PEERS
-    for cells, scores, found in comparisons():
-        row = cells | {title: best_of(scores, [tool]) for tool, title in titles.items()}
+    for cells, score, found in comparisons():
+        row = cells | {title: best_of(found, score, [tool]) for tool, title in titles.items()}
         row["Errors against the best script"] = ""
+        draws = len(found["fieldmark"])
+        scores = {k: mean_score(v, score) for k, v in found.items() if v and len(v) == draws}
         if (plain := scores.keys() & PLAIN_SCRIPTS.keys()) and "fieldmark" in scores:
             change = (1 - scores["fieldmark"]) / (1 - max(scores[tool] for tool in plain)) - 1
             row["Errors against the best script"] = f"{change:+.0%}".replace("-", "\N{MINUS SIGN}")
         rows.append(row)
-        records += found
+        records += chain(*found.values())
     return markdown(without_empty_columns(rows), *records)
 
 
@@ -105,7 +116,7 @@ def shipped_model(record: Record) -> str:
 @table
 def budgets() -> str:
     rows, records = [], []
-    for (dataset, title), photos, budget in product(DATASETS.items(), PHOTOS, ("2m", "10m", "30m")):
+    for (dataset, title), photos, budget in product(DATASETS.items(), PHOTOS, BUDGETS):
         if found := runs(dataset, f"{photos}-{budget}"):
             records += found
             rows.append(
@@ -115,7 +126,7 @@ def budgets() -> str:
                     "Budget": budget,
                     "Runs": len(found),
                     "Top-1": mean_top1(found),
-                    "Balanced": f"{percent(mean(each['test']['balanced'] for each in found))}%",
+                    "Balanced": f"{percent(mean_score(found, 'balanced'))}%",
                     "Longest training": f"{max(each['training_seconds'] for each in found):,.0f} s",
                     "Peak memory": f"{max(each['peak_mb'] for each in found) / 1000:.1f} GB",
                     "Photos a second": f"{min(each['photos_per_second'] for each in found):.1f}",
