@@ -9,7 +9,8 @@ import pytest
 
 import fieldmark
 from benchmarks import results
-from benchmarks.peers import draws, plain, tuned
+from benchmarks.peers import draws, plain, speed, tuned
+from benchmarks.peers.scratch import Scratch
 from fieldmark.models.loading import load_backbone
 
 
@@ -53,3 +54,10 @@ def test_the_plain_script_runs_only_what_has_no_record(photos, records, tmp_path
     assert record["counts"] == {"labelled": 15, "test": 9}
     assert record["test"] == {"top1": 1, "balanced": 1}
     assert record["training_seconds"] is None
+
+
+@pytest.mark.parametrize("size", [None, (64, 48)])
+def test_no_two_timed_photos_are_the_same_file(photos, tmp_path, size):
+    count = 3 * speed.DISTINCT
+    folder = speed._photos(Scratch(tmp_path, tmp_path, "cpu"), photos, count, size)
+    assert len({path.read_bytes() for path in folder.glob("train/*/*.jpg")}) == count

@@ -25,9 +25,10 @@ from fieldmark.models.devices import keep_freed_memory, to_device
 
 MODEL, SIZE = "resnet50.a1_in1k", 224
 BATCH = {"cpu": 16, "cuda": 256}
-STEPS = {"cpu": 4, "cuda": 40}  # an epoch; the first of two is not timed
+STEPS = {"cpu": 4, "cuda": 40}  # an epoch
+EPOCHS = 3  # the last is timed, since timm has one slow step after its first validation
 LARGE_PHOTOS = {"cpu": 512, "cuda": 4096}  # a whole default batch for each of timm's workers
-DISTINCT = 8  # large photos; the rest are links to these
+DISTINCT = 8  # large photos; the rest are copies of these
 
 
 def training(scratch: Scratch, data: Path, rounds: int) -> dict[str, Any]:
@@ -37,24 +38,25 @@ def training(scratch: Scratch, data: Path, rounds: int) -> dict[str, Any]:
     on_gpu = device == "cuda"
 
     def ours() -> float:
-        given = {"epochs": 2, "batch_size": batch, "val_fraction": 0, "optimizer": "sgd"}
+        given = {"epochs": EPOCHS, "batch_size": batch, "val_fraction": 0, "optimizer": "sgd"}
         given |= {"precision": "bf16" if on_gpu else "fp32", "crop_area": 0.08, "report": "false"}
         flags = [f"--set={key}={value}" for key, value in given.items()]
         with tempfile.TemporaryDirectory() as out:
             model = ("--method", "ce", "--backbone", MODEL, "--size", SIZE)
             scratch.fieldmark("train", folder / "train", "--out", out, *model, *flags)
-            return count / json.loads(Path(out, "history.json").read_text())["epochs"][1]["seconds"]
+            epochs = json.loads(Path(out, "history.json").read_text())["epochs"]
+        return count / epochs[EPOCHS - 1]["seconds"]
 
     def theirs(*flags: str) -> float:
         with tempfile.TemporaryDirectory() as out:
             _, log = scratch.timm_script(
                 *("train.py", "--data-dir", folder),
                 *("--model", MODEL, "--pretrained", "--num-classes", 2, "--img-size", SIZE),
-                *("--batch-size", batch, "--epochs", 2, "--warmup-epochs", 0, "--device", device),
-                *("--output", out, "--log-interval", 1, *flags),
+                *("--batch-size", batch, "--epochs", EPOCHS, "--warmup-epochs", 0),
+                *("--device", device, "--output", out, "--log-interval", 1, *flags),
                 *(("--amp", "--amp-dtype", "bfloat16") if on_gpu else ()),
             )
-        return float(re.findall(r"Train: 1 .*\(\S+s, +(\S+)/s\)", log)[-1])  # the epoch's mean
+        return float(re.findall(r"Train: .*\(\S+s, +(\S+)/s\)", log)[-1])  # the epoch's mean
 
     best = ["--channels-last", "--color-jitter", "0", "--opt-kwargs", "fused=True", "--workers"]
     best += ["14", "--pin-mem", "--torchcompile"] if on_gpu else ["1"]
@@ -135,16 +137,15 @@ def _photos(scratch: Scratch, data: Path, count: int, size: tuple[int, int] | No
             source = dataset.root / dataset.samples[number % len(dataset.samples)].path
             target = folder / "train" / str(number % 2) / f"{number}.jpg"
             target.parent.mkdir(parents=True, exist_ok=True)
-            target.unlink(missing_ok=True)
             if size and number >= DISTINCT:
-                target.hardlink_to(target.with_stem(str(number % DISTINCT)))
+                source = target.with_stem(str(number % DISTINCT))
             elif size:  # with a sensor's grain, or the file would be too small
                 grain = Image.effect_noise(size, 40).convert("RGB")
                 large = Image.open(source).convert("RGB").resize(size)
                 Image.blend(large, grain, 0.1).save(target, quality=92)
-            else:
-                # With bytes of its own at the end, or the feature store would know a repeated one.
-                target.write_bytes(source.read_bytes() + str(number).encode())
+                source = target
+            # With bytes of its own at the end, or the feature store would know a repeated one.
+            target.write_bytes(source.read_bytes() + b"#%d" % number)
         (folder / "validation/0").mkdir(parents=True)  # timm's script insists on one
         shutil.copy(folder / "train/0/0.jpg", folder / "validation/0")
     return folder
