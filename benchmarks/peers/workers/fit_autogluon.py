@@ -27,7 +27,7 @@ from torch import nn
 from torchvision import transforms as T
 from torchvision.datasets.folder import default_loader
 
-from benchmarks.peers.workers.job import Job, affordable_blocks, training_cost
+from benchmarks.peers.workers.job import MIN_EPOCHS, Job, affordable_blocks, training_cost
 
 BATCH, LAYER_DECAY = 8, 0.75
 RATE = 4e-5  # what fastai's `lr_find` gives for DINOv2 at this batch size
@@ -127,7 +127,7 @@ def fine_tune(
     train, val = photos
     depth = len(backbone.blocks)
     passes = job.left() / pace - VALIDATIONS * len(val)
-    blocks = affordable_blocks(depth, passes, len(train))
+    blocks = affordable_blocks(depth, passes / (MIN_EPOCHS * len(train)))
     if blocks < depth:
         backbone.requires_grad_(False)
         top = [*backbone.blocks[-blocks:], backbone.norm, backbone.attn_pool, backbone.fc_norm]

@@ -39,7 +39,7 @@ from fastai.vision.all import (
 from PIL import Image
 from torch import Tensor, nn
 
-from benchmarks.peers.workers.job import MIN_BLOCKS, Job, affordable_blocks, training_cost
+from benchmarks.peers.workers.job import MIN_EPOCHS, Job, affordable_blocks, training_cost
 
 HEAD_RATES, HEAD_STEPS, HEAD_BATCH = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2), 200, 64
 BATCH = 8  # the time allows few photos, and they go further in many small steps
@@ -207,12 +207,12 @@ def tune(
     """
     count = min(len(frozen_logits), math.ceil(VALIDATION_SHARE * job.seconds / pace))
     depth, passes = len(model[0].vit.blocks), job.left() / pace - count
-    blocks = affordable_blocks(depth, (1 - SEARCH_SHARE) * passes, len(job.train))
     # With very few photos the rate search needs more steps than the epochs do.
-    while (steps := passes / (BATCH * training_cost(blocks, depth))) < 2 * MIN_SEARCH_STEPS:
-        if blocks <= MIN_BLOCKS:
-            return False, {}
-        blocks -= 1
+    photos = max(MIN_EPOCHS * len(job.train) / (1 - SEARCH_SHARE), 2 * MIN_SEARCH_STEPS * BATCH)
+    blocks = affordable_blocks(depth, passes / photos)
+    steps = passes / (BATCH * training_cost(blocks, depth))
+    if steps < 2 * MIN_SEARCH_STEPS:
+        return False, {}
     tuner = Tuner(job, model, blocks)
     rate = tuner.find_rate(min(max(int(SEARCH_SHARE * steps), MIN_SEARCH_STEPS), MAX_SEARCH_STEPS))
     epochs = tuner.cycle(job.train, rate, (1 - LAST_CYCLE_SHARE) * (job.left() - count * pace))

@@ -73,9 +73,9 @@ def training_cost(blocks: int, depth: int) -> float:
     return 1 + 2 * blocks / depth
 
 
-def affordable_blocks(depth: int, forward_passes: float, photos: int) -> int:
-    """The most top blocks that the time of so many forward passes trains for `MIN_EPOCHS`."""
+def affordable_blocks(depth: int, max_cost: float) -> int:
+    """The most top blocks whose `training_cost` is within this, or else the fewest allowed."""
     for blocks in range(depth, MIN_BLOCKS, -1):
-        if MIN_EPOCHS * photos * training_cost(blocks, depth) <= forward_passes:
+        if training_cost(blocks, depth) <= max_cost:
             return blocks
     return min(MIN_BLOCKS, depth)
