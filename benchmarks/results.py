@@ -40,7 +40,7 @@ def _with_empty_store(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
 
-def save(name: str, figures: dict[str, Any]) -> None:
+def save(name: str, figures: dict[str, Any], *, quiet: bool = False) -> None:
     machine = {
         "processor": platform.machine(),
         "cores": os.cpu_count(),
@@ -55,4 +55,5 @@ def save(name: str, figures: dict[str, Any]) -> None:
     text = json.dumps({"machine": machine, "commit": commit.strip(), **rounded}, indent=1)
     FOLDER.mkdir(exist_ok=True)
     (FOLDER / f"{name}.json").write_text(text + "\n")
-    print(text)
+    if not quiet:
+        print(text)

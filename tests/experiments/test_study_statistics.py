@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import balanced_accuracy_score
 
-from benchmarks.study import SETS, verdicts
+from benchmarks.study.claims import SETS, verdicts
 from fieldmark.experiments.results import CellResult, paired, summarise
 from fieldmark.experiments.statistics import holm, interval, over_seeds, pooled
 from fieldmark.reporting.tables import Table

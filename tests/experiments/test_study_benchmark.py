@@ -1,0 +1,64 @@
+import json
+from argparse import Namespace
+
+import pytest
+
+from benchmarks import results
+from benchmarks.study.parts import cells_on_two_sets
+from benchmarks.study.running import Part
+from tests.study_sets import write_close_set
+
+
+@pytest.fixture
+def arguments(tmp_path, monkeypatch):
+    """Gives the command's arguments, with another WORK at each call."""
+    monkeypatch.setattr(results, "FOLDER", tmp_path / "results")
+    write_close_set(tmp_path / "birds/CUB_200_2011")
+    write_close_set(tmp_path / "aircraft", [("train", 10), ("test", 4)])
+    write_close_set(tmp_path / "waterbirds", [("test", 3)])
+    usual = {"data": tmp_path, "name": "study", "seeds": 1, "trials": 1, "ray": None}
+    usual |= {"resume": True, "report": False, "dry_run": False}
+    folders = (tmp_path / f"work-{number}" for number in range(9))
+    return lambda **more: Namespace(work=next(folders), **usual | more)
+
+
+def record():
+    return json.loads((results.FOLDER / "study.json").read_bytes())
+
+
+def test_a_part_goes_on_from_its_record_alone(arguments, tiny, trainings):
+    def run(given, **own):
+        trainings.clear()
+        part = Part(given, "", {"epochs": 2})
+        arms = {"ce": {"method": "ce", **part.tune("ce", tiny["cnn"]), **own}}
+        part.judge(cells_on_two_sets(given, arms, tiny["cnn"]))
+        return [each.get("seed") for each in trainings], record()
+
+    seeds, first = run(arguments())
+    assert seeds == [None, 0, 0]  # a trial, and a run on each set
+    seeds, second = run(arguments(seeds=2))
+    assert seeds == [1, 1]
+    assert second["cells"][:2] == first["cells"]
+    assert second["trials"] == first["trials"]
+    assert second["finished"] == [4, 4]
+    seeds, third = run(arguments(seeds=2))
+    assert (seeds, third["cells"]) == ([], second["cells"])
+    assert run(arguments(), weight_decay=0.5)[0] == [0, 0]  # other settings make another run
+    assert run(arguments(resume=False), weight_decay=0.5)[0] == [None, 0, 0]
+    with pytest.raises(SystemExit, match="other settings"):
+        Part(arguments(), "", {"epochs": 3})
+
+
+def test_validation_scores_go_on_from_the_record_and_test_nothing(arguments, tiny, trainings):
+    settings = tiny["cnn"] | {"score_test": False}
+    for seeds, has_gain in ((1, False), (2, True)):
+        trainings.clear()
+        given = arguments(seeds=seeds)
+        cells = cells_on_two_sets(given, {"ce": {"method": "ce"}}, settings)
+        Part(given, "", {}).validate(cells, [("ce", "ce")])
+        assert [each["seed"] for each in trainings] == [seeds - 1] * 2
+        assert (record()["gains"]["ce over ce"] is not None) == has_gain
+    metrics = json.loads((given.work / "study/ce-birds-1/metrics.json").read_bytes())
+    hits = record()["val_hits"]["ce"]["birds"]["1"]
+    assert hits.count("1") / len(hits) == pytest.approx(metrics["val"]["top1"])
+    assert metrics["test"] is None
