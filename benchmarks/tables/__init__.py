@@ -13,7 +13,7 @@ the function's name:
 import re
 
 # Importing these registers their tables.
-from benchmarks.tables import accuracy, labelling, methods, speed, using  # noqa: F401
+from benchmarks.tables import accuracy, labelling, methods, speed, study, using  # noqa: F401
 from benchmarks.tables.records import ROOT, TABLES
 
 PAGES = [ROOT / "README.md", ROOT / "docs/results.md", ROOT / "docs/study.md"]
