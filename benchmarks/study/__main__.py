@@ -14,7 +14,7 @@ long      2,000 steps of a RegNet on two sets.
 dinov2    200 steps of DINOv2's top blocks, untuned, with Concept-Tuning on the class token.
 
 The last three are sized for about twelve hours together. In `short` and `long` each method first
-gets four trials on the aircraft's validation photos, whose winner then serves on every set.
+gets trials on the aircraft's validation photos, whose winner then serves on every set.
 """
 
 import argparse
@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--resume", action="store_true")
     parser.add_argument("--seeds", type=int, default=3, help="at the low rate")
     parser.add_argument("--full-seeds", type=int, default=2, help="at the full rate, in short")
-    parser.add_argument("--trials", type=int, default=4)
+    parser.add_argument("--trials", type=int, help="for each method: 4 in short, 5 in long")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--ray", metavar="ADDRESS")
     parser.add_argument("--name", default="study", help="starts the names in benchmarks/results")

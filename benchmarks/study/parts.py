@@ -19,6 +19,7 @@ SETTINGS = {
 }
 LOW = {"rate": 0.15, "steps_per_epoch": 20}  # or 15% of the cars would get only 30 steps
 FULL = {"rate": 1.0}
+TRIALS = 4
 # Of the other baselines, the last two did best on the spare photos of `benchmarks.few_shot`.
 METHODS = (
     "ce",
@@ -43,6 +44,7 @@ ABLATION = {
 
 # A third of ResNet-18's cost, and like it a batch-norm CNN whose head reads the map's mean.
 LONG = SETTINGS | {"backbone": "regnety_002.pycls_in1k", "epochs": 20, "steps_per_epoch": 100}
+LONG_TRIALS = 5  # the fifth has ten times the rates; of the first four, ce chooses the highest
 LONG_TRIAL_EPOCHS = 5
 # The contrastive methods start from a probe. lp-ft shows how much of a gain is that start's.
 LONG_METHODS = (*METHODS[:6], "bi-tuning", "co-tuning")
@@ -114,7 +116,7 @@ def short(arguments: argparse.Namespace) -> None:
     settings = SETTINGS | arguments.set
     part = Part(arguments, "", settings | {"low": LOW}, CLAIMS)
     chosen = {
-        method: part.tune(method, LOW | FIXED_OPTIONS.get(method, {}) | settings)
+        method: part.tune(method, LOW | FIXED_OPTIONS.get(method, {}) | settings, TRIALS)
         for method in METHODS
     }
     part.judge(cells_of(arguments.data, chosen, settings, arguments.seeds, arguments.full_seeds))
@@ -124,7 +126,7 @@ def long(arguments: argparse.Namespace) -> None:
     settings = LONG | arguments.set
     trial = {"rate": LOW["rate"]} | LONG | {"epochs": LONG_TRIAL_EPOCHS} | arguments.set
     part = Part(arguments, "-long", settings | {"trial": trial}, LONG_CLAIMS)
-    arms = {name: {"method": name, **part.tune(name, trial)} for name in LONG_METHODS}
+    arms = {name: {"method": name, **part.tune(name, trial, LONG_TRIALS)} for name in LONG_METHODS}
     part.judge(cells_on_two_sets(arguments, {"probe": STRONG_PROBE} | arms, settings))
 
 

@@ -43,7 +43,7 @@ class Part:
             if self.record["settings"] != settings:
                 raise SystemExit(f"{path} has other settings. Give another --name, or no --resume.")
 
-    def tune(self, method: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def tune(self, method: str, settings: Mapping[str, Any], trials: int) -> dict[str, Any]:
         """The best settings among the method's trials on validation photos."""
         arguments = self.arguments
         out = arguments.work / f"tuning{self.suffix}" / method
@@ -54,7 +54,7 @@ class Part:
                 raise SystemExit(f"Nothing to report yet: {method} is still to be tuned.")
             found = json.loads((out / "results.json").read_bytes())
         else:
-            search = {"method": method, "trials": arguments.trials, "ray": arguments.ray}
+            search = {"method": method, "trials": arguments.trials or trials, "ray": arguments.ray}
             search["dry_run"] = arguments.dry_run
             found = fieldmark.tune(arguments.data / TUNED_ON, out, **search, **settings)
         self.tunings[method] = {"best": {}} | found

@@ -16,7 +16,7 @@ def arguments(tmp_path, monkeypatch):
     write_close_set(tmp_path / "birds/CUB_200_2011")
     write_close_set(tmp_path / "aircraft", [("train", 10), ("test", 4)])
     write_close_set(tmp_path / "waterbirds", [("test", 3)])
-    usual = {"data": tmp_path, "name": "study", "seeds": 1, "trials": 1, "ray": None}
+    usual = {"data": tmp_path, "name": "study", "seeds": 1, "trials": None, "ray": None}
     usual |= {"resume": True, "report": False, "dry_run": False}
     folders = (tmp_path / f"work-{number}" for number in range(9))
     return lambda **more: Namespace(work=next(folders), **usual | more)
@@ -30,7 +30,7 @@ def test_a_part_goes_on_from_its_record_alone(arguments, tiny, trainings):
     def run(given, **own):
         trainings.clear()
         part = Part(given, "", {"epochs": 2})
-        arms = {"ce": {"method": "ce", **part.tune("ce", tiny["cnn"]), **own}}
+        arms = {"ce": {"method": "ce", **part.tune("ce", tiny["cnn"], 1), **own}}
         part.judge(cells_on_two_sets(given, arms, tiny["cnn"]))
         return [each.get("seed") for each in trainings], record()
 
