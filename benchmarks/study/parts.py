@@ -140,7 +140,10 @@ def defaults(arguments: argparse.Namespace) -> None:
     settings, arms = DEFAULTS | arguments.set, {name: {"method": name} for name in ("ce", "lp-ft")}
     for method, options in FIXED_OPTIONS.items():
         arms |= {method: {"method": method}, f"{method} fixed": {"method": method, **options}}
+    head_rate = "concept-tuning bottleneck_rate=head"
+    arms[head_rate] = {"method": "concept-tuning", "bottleneck_rate": "head"}
     pairs = [(name, "ce") for name in arms if name != "ce"]
     pairs += [(name, f"{name} fixed") for name in FIXED_OPTIONS]
+    pairs.append(("concept-tuning", head_rate))
     cells = cells_on_two_sets(arguments, arms, settings)
     Part(arguments, "-defaults", settings).validate(cells, pairs)

@@ -326,3 +326,24 @@ def test_predicting_from_the_backbone_saves_the_class_tokens_head_and_trains_ali
     expected = {"net": heads["plain"], "bottleneck": heads["net"]}
     assert_close(kept.eval().validation_logits(batch.images), expected)
     assert len([*kept.head_rate_parameters()]) == len([*usual.head_rate_parameters()])
+
+
+@pytest.mark.parametrize("predict_from", ["bottleneck", "backbone"])
+@pytest.mark.parametrize(
+    ("options", "at_head_rate"),
+    [
+        ({"queue_init": "probe"}, False),
+        ({"queue_init": "probe", "bottleneck_rate": "head"}, True),
+        ({"queue_init": "probe", "damped": False}, True),
+        ({"queue_init": "empty"}, True),  # the first release's default
+        ({"queue_init": "random"}, True),  # the paper's recipes
+        ({"queue_init": "random", "bottleneck_rate": "backbone"}, False),
+    ],
+)
+def test_the_bottlenecks_rate_follows_its_start(options, at_head_rate, predict_from):
+    method = build(ConceptTuning, "vit", bottleneck=8, predict_from=predict_from, **options)
+    coded = method.bottleneck_net()
+    expected = {*coded.head.parameters(), *method.plain_net().head.parameters()}
+    if at_head_rate:
+        expected |= set(coded.neck.parameters())
+    assert {each for each in method.head_rate_parameters() if each.requires_grad} == expected

@@ -1,5 +1,6 @@
 """Concept-Tuning in full: rare features and spuriously correlated ones."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -31,6 +32,12 @@ class ConceptTuningOptions(RareOptions):
         "Start the bottleneck as a projection of the feature and slow its layers; false: ordinary "
         "random layers, as published.",
         legacy=True,
+    )
+    bottleneck_rate: Literal["auto", "head", "backbone"] = option(
+        "auto",
+        "The learning rate of the attention and the bottleneck. auto: the backbone's with "
+        "damped=true and queue_init=probe; otherwise the head's, as published.",
+        legacy="auto",
     )
     predict_from: Literal["bottleneck", "backbone"] = option(
         "bottleneck",
@@ -80,6 +87,16 @@ class ConceptTuning(ConceptTuningRare):
     def start_heads(self) -> None:
         super().start_heads()
         self.options.start_head(self.bottleneck_net(), self.task)
+
+    def head_rate_parameters(self) -> Iterable[nn.Parameter]:
+        options, neck = self.options, self.bottleneck_net().neck
+        assert neck is not None
+        rate = options.bottleneck_rate
+        if rate == "auto":
+            # The code then starts as the pretrained feature, which the head's rate would overwrite.
+            rate = "backbone" if options.damped and options.queue_init == "probe" else "head"
+        slow = set(neck.parameters()) if rate == "backbone" else set()
+        return (parameter for parameter in super().head_rate_parameters() if parameter not in slow)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         bottleneck = self.bottleneck_net()
