@@ -106,21 +106,26 @@ LONG_CLAIMS = {
 DINOV2_CLAIMS = {"Concept-Tuning": beat_on_two_sets(["concept-tuning"], ["ce", "lp-ft", "probe"])}
 
 
+def over_sets(tables: Sequence[Sequence[Any]]) -> Estimate | None:
+    """The mean over the sets of tables with a row for each seed. None until each has two."""
+    if any(len(table) < 2 for table in tables):
+        return None
+    return pooled([over_seeds(table) for table in tables])
+
+
 def weigh(claim: Claim, results: Sequence[CellResult]) -> Estimate | None:
     """None until every set has two seeds that all of the claim's variants finished."""
     found = {(r.dataset, r.seed, r.arm, r.amount): r for r in results if r.test}
     terms = [(1, term) for term in claim.higher] + [(-1, term) for term in claim.lower]
-    estimates = []
-    for name in claim.sets:
-        table = [
+    tables = [
+        [
             sum(sign * np.asarray(claim.measure(found[name, seed, *term])) for sign, term in terms)
             for seed in sorted({result.seed for result in results})
             if all((name, seed, *term) in found for _, term in terms)
         ]
-        if len(table) < 2:
-            return None
-        estimates.append(over_seeds(table))
-    return pooled(estimates)
+        for name in claim.sets
+    ]
+    return over_sets(tables)
 
 
 def verdicts(
@@ -145,18 +150,16 @@ def verdicts(
 
 def validation_gain(higher: Hits, lower: Hits) -> dict[str, float] | None:
     """The mean difference over the sets, paired by seed. None until each set has two seeds."""
-    estimates = []
+    tables = []
     for name in LONG_SETS:
         own, other = higher.get(name, {}), lower.get(name, {})
         table = [
             [int(one) - int(two) for one, two in zip(own[seed], other[seed], strict=True)]
             for seed in sorted(own.keys() & other.keys())
         ]
-        if len(table) < 2:
-            return None
-        estimates.append(over_seeds(table))
-    estimate = pooled(estimates)
-    return {"difference": estimate.mean, "margin": estimate.margin()}
+        tables.append(table)
+    estimate = over_sets(tables)
+    return {"difference": estimate.mean, "margin": estimate.margin()} if estimate else None
 
 
 def print_verdicts(claims: Sequence[Mapping[str, Any]]) -> None:

@@ -35,21 +35,23 @@ class Part:
         self.arguments, self.suffix, self.settings = arguments, suffix, settings
         self.claims = claims or {}
         self.name, self.work = arguments.name + suffix, arguments.work / f"study{suffix}"
-        self.tunings: dict[str, Any] = {}
         self.record: dict[str, Any] = {}
         path = records.FOLDER / f"{self.name}.json"
         if arguments.resume and path.exists():
             self.record = json.loads(path.read_bytes())
             if self.record["settings"] != settings:
                 raise SystemExit(f"{path} has other settings. Give another --name, or no --resume.")
+        self.chosen: dict[str, Any] = self.record.get("chosen", {})  # these two by method
+        self.trials: dict[str, Any] = self.record.get("trials", {})
+        self.estimates: list[dict[str, Any]] = []  # of the tuning, in a dry run
 
     def tune(self, method: str, settings: Mapping[str, Any], trials: int) -> dict[str, Any]:
         """The best settings among the method's trials on validation photos."""
         arguments = self.arguments
         out = arguments.work / f"tuning{self.suffix}" / method
-        if method in self.record.get("chosen", {}):
-            found = {"best": self.record["chosen"][method], "trials": self.record["trials"][method]}
-        elif arguments.report:
+        if method in self.chosen:
+            return self.chosen[method]
+        if arguments.report:
             if not (out / "results.json").exists():
                 raise SystemExit(f"Nothing to report yet: {method} is still to be tuned.")
             found = json.loads((out / "results.json").read_bytes())
@@ -57,10 +59,13 @@ class Part:
             search = {"method": method, "trials": arguments.trials or trials, "ray": arguments.ray}
             search["dry_run"] = arguments.dry_run
             found = fieldmark.tune(arguments.data / TUNED_ON, out, **search, **settings)
-        self.tunings[method] = {"best": {}} | found
-        if not arguments.dry_run and not self.record.get("cells"):
+        if arguments.dry_run:
+            self.estimates.append(found)
+            return {}
+        self.chosen[method], self.trials[method] = found["best"], found["trials"]
+        if not self.record.get("cells"):
             self._save({})
-        return self.tunings[method]["best"]
+        return found["best"]
 
     def judge(self, cells: Sequence[Cell]) -> None:
         """Train the cells that are left, then save and print the verdicts."""
@@ -130,19 +135,13 @@ class Part:
 
     def _save(self, figures: Mapping[str, Any]) -> None:
         head = {"settings": self.settings}
-        if self.tunings:
-            head["chosen"] = {name: tuning["best"] for name, tuning in self.tunings.items()}
-            head["trials"] = {name: tuning["trials"] for name, tuning in self.tunings.items()}
-            for key in ("chosen", "trials"):  # of the methods whose turn has not come yet
-                head[key] = self.record.get(key, {}) | head[key]
+        if self.chosen:
+            head |= {"chosen": self.chosen, "trials": self.trials}
         records.save(self.name, head | figures, quiet=True)
 
     def _print_estimate(self, study: Study) -> None:
         """The timed steps have nearly empty queues, so the contrastive methods will take longer."""
-        estimates = [
-            estimate(study),
-            *(each for each in self.tunings.values() if "seconds" in each),
-        ]
+        estimates = [estimate(study), *self.estimates]
         duration = progress.duration(sum(each["seconds"] for each in estimates))
         print(f"{self.name}: {len(study.cells)} trainings, about {duration} with any tuning.")
         for each in estimates:
