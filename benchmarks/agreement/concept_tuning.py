@@ -104,6 +104,12 @@ def solvers() -> dict[str, float]:
     }
 
 
+def use_our_solver(module: Any) -> None:
+    """Give their `Contuning` our transport plans. It still chooses the pairs itself."""
+    module.sinkhorn.max_iter = 0
+    module.sinkhorn.M = lambda cost, *_: sinkhorn(cost).log()
+
+
 def _their_plan(cost: Tensor, epsilon: float, iterations: int) -> Tensor:
     solver = import_module("utils").SinkhornDistance(epsilon, iterations)
     log_plan, latest = solver.M, {}
@@ -122,8 +128,7 @@ def _align(module: Any, kept: Collection[str]) -> Callable[[], None]:
     if "boxes" not in kept:  # the supplement's patches all have one size
         module.generate_box = partial(_centred_boxes, side=module.patch_size)
     if "solver" not in kept:  # entries of a plan nearly tie, so where a solver stops picks pairs
-        module.sinkhorn.max_iter = 0
-        module.sinkhorn.M = lambda cost, *_: sinkhorn(cost).log()
+        use_our_solver(module)
     if "order" in kept:
         return lambda: None
     # The supplement updates the key encoder after the step, and their code midway through the next.

@@ -11,20 +11,23 @@ short     120 steps of ResNet-18 on three sets, with ProtoReg's ablation. The de
 defaults  The options that follow the run against their fixed values: 200 steps, judged on
           validation photos alone.
 long      2,000 steps of a RegNet on two sets.
+released  Concept-Tuning's released code in the setting of `long`, which must have run. It imports
+          and runs the code in --checkout, so name only one that you trust.
 dinov2    200 steps of DINOv2's top blocks, untuned, with Concept-Tuning on the class token.
 
-The last three are sized for about twelve hours together. In `short` and `long` each method first
-gets trials on the aircraft's validation photos, whose winner then serves on every set.
+In `short`, `long` and `released` each method first gets trials on the aircraft's validation photos,
+whose winner then serves on every set.
 """
 
 import argparse
 from pathlib import Path
 
-from benchmarks.study.parts import defaults, dinov2, long, short
+from benchmarks.agreement.concept_tuning import MARKER
+from benchmarks.study.parts import defaults, dinov2, long, released, short
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (short, defaults, long, dinov2)}
+    parts = {part.__name__: part for part in (short, defaults, long, released, dinov2)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -39,9 +42,13 @@ def main() -> None:
     parser.add_argument("--full-seeds", type=int, default=2, help="at the full rate, in short")
     parser.add_argument("--trials", type=int, help="for each method: 4 in short, 5 in long")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--checkout", type=Path, help="of NTU-LANTERN/Concept-wise_Fine-tuning")
     parser.add_argument("--ray", metavar="ADDRESS")
     parser.add_argument("--name", default="study", help="starts the names in benchmarks/results")
     arguments = parser.parse_args()
+    checkout = arguments.checkout
+    if "released" in arguments.parts and not (checkout and (checkout / MARKER).is_file()):
+        parser.error(f"The part `released` needs --checkout, a folder that holds {MARKER}.")
     arguments.set = dict(each.split("=", 1) for each in arguments.set)
     for name in arguments.parts:
         parts[name](arguments)

@@ -103,6 +103,12 @@ LONG_CLAIMS = {
     ],
     "Baselines": beat_on_two_sets(["bi-tuning", "co-tuning"], ["ce"]),
 }
+RELEASED_CLAIMS = {
+    "Concept-Tuning": [
+        *beat_on_two_sets(["released"], ["ce"]),
+        *beat_on_two_sets(["concept-tuning"], ["released"]),
+    ]
+}
 DINOV2_CLAIMS = {"Concept-Tuning": beat_on_two_sets(["concept-tuning"], ["ce", "lp-ft", "probe"])}
 
 

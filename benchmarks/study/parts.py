@@ -5,8 +5,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.study.claims import CLAIMS, DINOV2_CLAIMS, LONG_CLAIMS, LONG_SETS, SETS
-from benchmarks.study.running import Part
+from benchmarks.study.claims import (
+    CLAIMS,
+    DINOV2_CLAIMS,
+    LONG_CLAIMS,
+    LONG_SETS,
+    RELEASED_CLAIMS,
+    SETS,
+)
+from benchmarks.study.running import Part, cell_results, read_record
 from fieldmark.config.recipes import FIXED_OPTIONS
 from fieldmark.experiments.grid import Cell, grid
 
@@ -45,9 +52,10 @@ ABLATION = {
 # A third of ResNet-18's cost, and like it a batch-norm CNN whose head reads the map's mean.
 LONG = SETTINGS | {"backbone": "regnety_002.pycls_in1k", "epochs": 20, "steps_per_epoch": 100}
 LONG_TRIALS = 5  # the fifth has ten times the rates; of the first four, ce chooses the highest
-LONG_TRIAL_EPOCHS = 5
+LONG_TRIAL = {"rate": LOW["rate"]} | LONG | {"epochs": 5}
 # The contrastive methods start from a probe. lp-ft shows how much of a gain is that start's.
 LONG_METHODS = (*METHODS[:6], "bi-tuning", "co-tuning")
+RELEASED_CODE = "benchmarks.study.released:ReleasedConceptTuning"
 STRONG_PROBE = {"method": "probe", "probe_solver": "best"}  # it chooses its own head
 BRIEF = {"epochs": 4, "steps_per_epoch": 50}
 DEFAULTS = LONG | BRIEF | {"select": "last", "score_test": False, "report": False}
@@ -123,11 +131,22 @@ def short(arguments: argparse.Namespace) -> None:
 
 
 def long(arguments: argparse.Namespace) -> None:
-    settings = LONG | arguments.set
-    trial = {"rate": LOW["rate"]} | LONG | {"epochs": LONG_TRIAL_EPOCHS} | arguments.set
+    settings, trial = LONG | arguments.set, LONG_TRIAL | arguments.set
     part = Part(arguments, "-long", settings | {"trial": trial}, LONG_CLAIMS)
     arms = {name: {"method": name, **part.tune(name, trial, LONG_TRIALS)} for name in LONG_METHODS}
     part.judge(cells_on_two_sets(arguments, {"probe": STRONG_PROBE} | arms, settings))
+
+
+def released(arguments: argparse.Namespace) -> None:
+    """Judged against the record of `long`, whose settings and trials it gets."""
+    settings, trial = LONG | arguments.set, LONG_TRIAL | arguments.set
+    part = Part(arguments, "-released", settings | {"trial": trial}, RELEASED_CLAIMS)
+    ours = read_record(f"{arguments.name}-long")
+    if ours.get("settings") != part.settings:
+        raise SystemExit("Run the part `long` first, with the same --name and --set.")
+    arm = {"method": RELEASED_CODE, "checkout": str(arguments.checkout.resolve()), "device": "cpu"}
+    arm |= part.tune("released", trial | arm, LONG_TRIALS)
+    part.judge(cells_on_two_sets(arguments, {"released": arm}, settings), cell_results(ours))
 
 
 def dinov2(arguments: argparse.Namespace) -> None:

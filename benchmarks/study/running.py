@@ -15,7 +15,7 @@ from fieldmark import progress
 from fieldmark.experiments.dry_run import estimate
 from fieldmark.experiments.executor import Work, WorkerError, execute
 from fieldmark.experiments.grid import Cell
-from fieldmark.experiments.results import CellResult, summarise
+from fieldmark.experiments.results import CellResult, hits_of, summarise
 from fieldmark.experiments.scheduler import run_study
 from fieldmark.experiments.study import Study
 
@@ -35,18 +35,19 @@ class Part:
         self.arguments, self.suffix, self.settings = arguments, suffix, settings
         self.claims = claims or {}
         self.name, self.work = arguments.name + suffix, arguments.work / f"study{suffix}"
-        self.record: dict[str, Any] = {}
-        path = records.FOLDER / f"{self.name}.json"
-        if arguments.resume and path.exists():
-            self.record = json.loads(path.read_bytes())
-            if self.record["settings"] != settings:
-                raise SystemExit(f"{path} has other settings. Give another --name, or no --resume.")
+        saved = read_record(self.name)
+        self.has_saved_cells = bool(saved.get("cells"))
+        self.record: dict[str, Any] = saved if arguments.resume else {}
+        if self.record and self.record["settings"] != settings:
+            raise SystemExit(
+                f"{self.name}.json has other settings. Change --name, or drop --resume."
+            )
         self.chosen: dict[str, Any] = self.record.get("chosen", {})  # these two by method
         self.trials: dict[str, Any] = self.record.get("trials", {})
         self.estimates: list[dict[str, Any]] = []  # of the tuning, in a dry run
 
     def tune(self, method: str, settings: Mapping[str, Any], trials: int) -> dict[str, Any]:
-        """The best settings among the method's trials on validation photos."""
+        """The best of the trials on validation photos. `settings` may locate the method's class."""
         arguments = self.arguments
         out = arguments.work / f"tuning{self.suffix}" / method
         if method in self.chosen:
@@ -58,17 +59,17 @@ class Part:
         else:
             search = {"method": method, "trials": arguments.trials or trials, "ray": arguments.ray}
             search["dry_run"] = arguments.dry_run
-            found = fieldmark.tune(arguments.data / TUNED_ON, out, **search, **settings)
+            found = fieldmark.tune(arguments.data / TUNED_ON, out, **search | dict(settings))
         if arguments.dry_run:
             self.estimates.append(found)
             return {}
         self.chosen[method], self.trials[method] = found["best"], found["trials"]
-        if not self.record.get("cells"):
+        if not self.has_saved_cells:  # or the tuning alone would replace them
             self._save({})
         return found["best"]
 
-    def judge(self, cells: Sequence[Cell]) -> None:
-        """Train the cells that are left, then save and print the verdicts."""
+    def judge(self, cells: Sequence[Cell], others: Sequence[CellResult] = ()) -> None:
+        """Train the cells that are left, and save and print the verdicts on them and `others`."""
         arguments, found, is_stopped = self.arguments, self._recorded(cells), False
         study = Study([cell for cell in cells if str(cell) not in found], self.work)
         if arguments.dry_run:
@@ -81,7 +82,7 @@ class Part:
         found |= {str(result.cell): result for result in new}
         results = [found[str(cell)] for cell in cells if str(cell) in found]
 
-        claims = verdicts(results, self.claims)
+        claims = verdicts([*results, *others], self.claims)
         self._save(
             {
                 "finished": [sum(result.test is not None for result in results), len(cells)],
@@ -127,8 +128,7 @@ class Part:
 
     def _recorded(self, cells: Sequence[Cell]) -> dict[str, CellResult]:
         """By cell. A run's name ends in a digest of its settings and photos, which must match."""
-        earlier = (CellResult(**each) for each in self.record.get("cells", []))
-        by_run = {(result.arm, result.dataset, result.run): result for result in earlier}
+        by_run = {(each.arm, each.dataset, each.run): each for each in cell_results(self.record)}
         study = Study(cells if by_run else [], self.work)
         keys = {str(c): (c.variant, c.dataset, f"runs/{study.name(c)}") for c in study.cells}
         return {name: by_run[key] for name, key in keys.items() if key in by_run}
@@ -149,7 +149,15 @@ class Part:
                 print(f"{variant} would fail: {why}")
 
 
+def read_record(name: str) -> dict[str, Any]:
+    """Empty if none is saved."""
+    path = records.FOLDER / f"{name}.json"
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def cell_results(record: Mapping[str, Any]) -> list[CellResult]:
+    return [CellResult(**each) for each in record.get("cells", [])]
+
+
 def validation_hits(settings: Mapping[str, Any], out: Path) -> str:
-    """Train, and return "1" for each validation photo that the model gets right, else "0"."""
-    outputs = fieldmark.train(out=out, quiet=True, **settings).outputs("val")
-    return "".join(map(str, (outputs.logits.argmax(1) == outputs.labels).int().tolist()))
+    return hits_of(fieldmark.train(out=out, quiet=True, **settings).outputs("val"))

@@ -4,6 +4,7 @@ from argparse import Namespace
 import pytest
 
 from benchmarks import results
+from benchmarks.study import released
 from benchmarks.study.parts import cells_on_two_sets
 from benchmarks.study.running import Part
 from tests.study_sets import write_close_set
@@ -45,6 +46,9 @@ def test_a_part_goes_on_from_its_record_alone(arguments, tiny, trainings):
     assert (seeds, third["cells"]) == ([], second["cells"])
     assert run(arguments(), weight_decay=0.5)[0] == [0, 0]  # other settings make another run
     assert run(arguments(resume=False), weight_decay=0.5)[0] == [None, 0, 0]
+    finished = record()
+    Part(arguments(resume=False), "", {"epochs": 2}).tune("ce", tiny["cnn"], 1)
+    assert record() == finished  # a new tuning alone replaces no results
     with pytest.raises(SystemExit, match="other settings"):
         Part(arguments(), "", {"epochs": 3})
 
@@ -62,3 +66,16 @@ def test_validation_scores_go_on_from_the_record_and_test_nothing(arguments, tin
     hits = record()["val_hits"]["ce"]["birds"]["1"]
     assert hits.count("1") / len(hits) == pytest.approx(metrics["val"]["top1"])
     assert metrics["test"] is None
+
+
+@pytest.mark.parametrize(
+    ("network", "expected"),
+    [((2048, 224, 64), (2048, 224, 7, 64, 30, 250)), ((368, 128, 32), (368, 128, 4, 32, 5, 45))],
+)
+def test_released_code_gets_the_sizes_of_the_network(tmp_path, monkeypatch, network, expected):
+    monkeypatch.setattr(released, "load", lambda checkout: None)
+    source = "SIZES = 2048, 224, 7, 64, 30, 250\nOTHERS = 0.07, 9, 32, 40, '224'\n"
+    (tmp_path / released.MARKER).write_text(source)
+    module = released.import_resized(tmp_path, *network)
+    assert expected == module.SIZES
+    assert module.OTHERS == (0.07, 9, 32, 40, "224")

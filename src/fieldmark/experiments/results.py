@@ -13,6 +13,7 @@ from fieldmark.errors import FieldmarkError
 from fieldmark.evaluation.metrics import ALPHA
 from fieldmark.experiments.grid import Cell
 from fieldmark.experiments.statistics import Estimate, holm, interval, over_seeds, sample_sd
+from fieldmark.runs.outputs import RunOutputs
 from fieldmark.runs.run import Run
 
 
@@ -86,6 +87,11 @@ class SummaryRow:
     chosen: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, dict[str, float | None]] = field(default_factory=dict)
     sd: float | None = None  # of the seeds' scores
+
+
+def hits_of(outputs: RunOutputs) -> str:
+    """A "1" for each photo that the model gets right, and a "0" for each other."""
+    return "".join(map(str, (outputs.logits.argmax(1) == outputs.labels).int().tolist()))
 
 
 def summarise(

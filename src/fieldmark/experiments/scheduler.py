@@ -13,7 +13,7 @@ from fieldmark.engine.logs import TrackedRun
 from fieldmark.errors import DivergenceError, FieldmarkError
 from fieldmark.experiments.executor import Work, WorkerError, execute
 from fieldmark.experiments.grid import Cell
-from fieldmark.experiments.results import CellResult
+from fieldmark.experiments.results import CellResult, hits_of
 from fieldmark.experiments.search import Search, Trial, run_trial
 from fieldmark.experiments.study import Study
 from fieldmark.inference.model import Model, load
@@ -62,7 +62,6 @@ def run_cell(
         # The message goes on with advice that suits `train` alone.
         return {"error": str(error).partition(". ")[0] + ".", "diverged": True}
     metrics, outputs = run.metrics, run.outputs("test")
-    hits = outputs.logits.argmax(1) == outputs.labels
     model = load(run, device=config.runtime.device) if tests else run
     # After a resume, `training_seconds` covers only the last process.
     epoch_seconds = sum(row.get("seconds", 0) for row in run.history)
@@ -72,7 +71,7 @@ def run_cell(
         "counts": metrics["counts"] | {"skipped": len(run.split.skipped)},
         "extra": {name: _scores(model, path) for name, path in tests.items()},
         "seconds": max(metrics["training_seconds"], epoch_seconds),
-        "hits": "".join(map(str, hits.int().tolist())),
+        "hits": hits_of(outputs),
         "labels": outputs.labels.tolist(),
     }
 
