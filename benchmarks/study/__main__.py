@@ -11,6 +11,7 @@ short     120 steps of ResNet-18 on three sets, with ProtoReg's ablation. The de
 defaults  The options that follow the run against their fixed values: 200 steps, judged on
           validation photos alone.
 long      2,000 steps of a RegNet on two sets.
+retuned   The `ce` of `long`, which must have run, with trials of its own on the birds.
 released  Concept-Tuning's released code in the setting of `long`, which must have run. It imports
           and runs the code in --checkout, so name only one that you trust.
 dinov2    200 steps of DINOv2's top blocks, untuned, with Concept-Tuning on the class token.
@@ -23,11 +24,11 @@ import argparse
 from pathlib import Path
 
 from benchmarks.agreement.concept_tuning import MARKER
-from benchmarks.study.parts import defaults, dinov2, long, released, short
+from benchmarks.study.parts import defaults, dinov2, long, released, retuned, short
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (short, defaults, long, released, dinov2)}
+    parts = {part.__name__: part for part in (short, defaults, long, retuned, released, dinov2)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,15 @@ from benchmarks.study.claims import (
     LONG_CLAIMS,
     LONG_SETS,
     RELEASED_CLAIMS,
+    RETUNED_CLAIMS,
     SETS,
 )
 from benchmarks.study.running import Part, cell_results, read_record
 from fieldmark.config.recipes import FIXED_OPTIONS
 from fieldmark.experiments.grid import Cell, grid
+from fieldmark.experiments.results import CellResult
 
+BIRDS = "birds/CUB_200_2011"
 SETTINGS = {
     "backbone": "resnet18.a1_in1k",
     "size": 128,
@@ -79,7 +83,7 @@ def cells_on(
     for name in sets:
         path, tests = data / name, {}
         if name == "birds":
-            path, tests = path / "CUB_200_2011", {"waterbirds": data / "waterbirds"}
+            path, tests = data / BIRDS, {"waterbirds": data / "waterbirds"}
         more = {"settings": settings, "tests": tests, "dataset": name}
         cells += grid(variants, path, label_budgets=[budget], seeds=[seed], **more)
     return cells
@@ -120,6 +124,14 @@ def cells_on_two_sets(
     ]
 
 
+def long_results(part: Part) -> list[CellResult]:
+    """The finished runs of `long`, for a part that is judged against them."""
+    record = read_record(f"{part.arguments.name}-long")
+    if record.get("settings") != part.settings:
+        raise SystemExit("Run the part `long` first, with the same --name and --set.")
+    return cell_results(record)
+
+
 def short(arguments: argparse.Namespace) -> None:
     settings = SETTINGS | arguments.set
     part = Part(arguments, "", settings | {"low": LOW}, CLAIMS)
@@ -137,16 +149,29 @@ def long(arguments: argparse.Namespace) -> None:
     part.judge(cells_on_two_sets(arguments, {"probe": STRONG_PROBE} | arms, settings))
 
 
+def retuned(arguments: argparse.Namespace) -> None:
+    """`long`'s ce with trials on the birds too, since the aircraft's rates do not suit them."""
+    settings, trial = LONG | arguments.set, LONG_TRIAL | arguments.set
+    part = Part(arguments, "-retuned", settings | {"trial": trial}, RETUNED_CLAIMS)
+    others = long_results(part)
+    others += [
+        replace(each, arm="ce-retuned")
+        for each in others
+        if (each.arm, each.dataset) == ("ce", "aircraft")
+    ]
+    arm = {"method": "ce", **part.tune("ce", trial, LONG_TRIALS, on=BIRDS)}
+    cells = cells_on_two_sets(arguments, {"ce-retuned": arm}, settings)
+    part.judge([cell for cell in cells if cell.dataset == "birds"], others)
+
+
 def released(arguments: argparse.Namespace) -> None:
     """Judged against the record of `long`, whose settings and trials it gets."""
     settings, trial = LONG | arguments.set, LONG_TRIAL | arguments.set
     part = Part(arguments, "-released", settings | {"trial": trial}, RELEASED_CLAIMS)
-    ours = read_record(f"{arguments.name}-long")
-    if ours.get("settings") != part.settings:
-        raise SystemExit("Run the part `long` first, with the same --name and --set.")
+    ours = long_results(part)
     arm = {"method": RELEASED_CODE, "checkout": str(arguments.checkout.resolve()), "device": "cpu"}
     arm |= part.tune("released", trial | arm, LONG_TRIALS)
-    part.judge(cells_on_two_sets(arguments, {"released": arm}, settings), cell_results(ours))
+    part.judge(cells_on_two_sets(arguments, {"released": arm}, settings), ours)
 
 
 def dinov2(arguments: argparse.Namespace) -> None:

@@ -46,7 +46,9 @@ class Part:
         self.trials: dict[str, Any] = self.record.get("trials", {})
         self.estimates: list[dict[str, Any]] = []  # of the tuning, in a dry run
 
-    def tune(self, method: str, settings: Mapping[str, Any], trials: int) -> dict[str, Any]:
+    def tune(
+        self, method: str, settings: Mapping[str, Any], trials: int, on: str = TUNED_ON
+    ) -> dict[str, Any]:
         """The best of the trials on validation photos. `settings` may locate the method's class."""
         arguments = self.arguments
         out = arguments.work / f"tuning{self.suffix}" / method
@@ -59,7 +61,7 @@ class Part:
         else:
             search = {"method": method, "trials": arguments.trials or trials, "ray": arguments.ray}
             search["dry_run"] = arguments.dry_run
-            found = fieldmark.tune(arguments.data / TUNED_ON, out, **search | dict(settings))
+            found = fieldmark.tune(arguments.data / on, out, **search | dict(settings))
         if arguments.dry_run:
             self.estimates.append(found)
             return {}

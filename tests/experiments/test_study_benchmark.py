@@ -1,12 +1,13 @@
 import json
 from argparse import Namespace
+from pathlib import Path
 
 import pytest
 
 from benchmarks import results
-from benchmarks.study import released
+from benchmarks.study import parts, released
 from benchmarks.study.parts import cells_on_two_sets
-from benchmarks.study.running import Part
+from benchmarks.study.running import Part, read_record
 from tests.study_sets import write_close_set
 
 
@@ -66,6 +67,25 @@ def test_validation_scores_go_on_from_the_record_and_test_nothing(arguments, tin
     hits = record()["val_hits"]["ce"]["birds"]["1"]
     assert hits.count("1") / len(hits) == pytest.approx(metrics["val"]["top1"])
     assert metrics["test"] is None
+
+
+def test_retuned_ce_has_its_own_birds_and_the_long_aircraft(
+    arguments, tiny, trainings, monkeypatch
+):
+    monkeypatch.setattr(parts, "LONG_METHODS", ("ce", "protoreg-lp"))
+    more = {"seeds": 2, "trials": 1, "set": tiny["cnn"] | {"steps_per_epoch": 2}}
+    with pytest.raises(SystemExit, match="`long` first"):
+        parts.retuned(arguments(**more))
+    parts.long(arguments(**more))
+    trainings.clear()
+    parts.retuned(arguments(**more))
+    assert [Path(each["data"]).name for each in trainings] == ["CUB_200_2011"] * 3
+
+    long, retuned = read_record("study-long"), read_record("study-retuned")
+    top1 = {(row["arm"], row["dataset"]): row["mean"] for row in long["rows"] + retuned["rows"]}
+    ours = top1["protoreg-lp", "birds"] + top1["protoreg-lp", "aircraft"]
+    theirs = top1["ce-retuned", "birds"] + top1["ce", "aircraft"]
+    assert retuned["claims"][0]["difference"] == pytest.approx((ours - theirs) / 2, abs=1e-3)
 
 
 @pytest.mark.parametrize(
