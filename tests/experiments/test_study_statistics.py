@@ -46,11 +46,18 @@ def test_with_identical_seeds_it_is_the_t_test_over_photos():
     assert over_seeds([[0, 0], [0, 0]]).p == 1
 
 
+def test_seeds_that_gain_equally_on_other_photos_keep_the_noise_of_the_photos():
+    gains = [1] * 6 + [-1] * 3 + [0] * 91
+    table = np.array([np.roll(gains, 30 * seed) for seed in range(3)])
+    assert over_seeds(table).p == pytest.approx(stats.ttest_1samp(table.mean(0), 0).pvalue)
+
+
 @given(st.integers(0, 1000), st.integers(2, 5))
-def test_it_is_never_more_lenient_than_the_paired_t_test(seed, seeds):
+def test_it_is_never_more_lenient_than_a_t_test_over_seeds_or_photos(seed, seeds):
     table = np.random.default_rng(seed).normal(0.1, 1, (seeds, 30))
     estimate = over_seeds(table)
-    assert estimate.p >= stats.ttest_1samp(table.mean(1), 0).pvalue - 1e-9
+    for axis in (0, 1):
+        assert estimate.p >= stats.ttest_1samp(table.mean(axis), 0).pvalue - 1e-9
     assert (estimate.p < 0.05) == (estimate.margin() < abs(estimate.mean))
 
 

@@ -61,7 +61,8 @@ def over_seeds(scores: ArrayLike) -> Estimate:
     """The mean of (seeds, photos), with both as random effects. Needs two seeds.
 
     The seeds' part is that of the t-test on the seeds' means. Every seed sees the same photos, so
-    that test misses how the mean would change with other photos: the second part.
+    that test misses how the mean would change with other photos: the second part. The margin is
+    never narrower than that of a t-test over either alone.
     """
     table = np.asarray(scores, dtype=np.float64)
     seeds, photos = table.shape
@@ -73,8 +74,11 @@ def over_seeds(scores: ArrayLike) -> Estimate:
     if photos > 1:
         residuals = table - by_seed[:, None] - by_photo + table.mean()
         interaction = np.square(residuals).sum() / ((seeds - 1) * (photos - 1))
-        between_photos = max(0.0, by_photo.var(ddof=1) - interaction / seeds)
-        components[1] = VarianceComponent(between_photos / photos, photos - 1)
+        # Both variances hold the interaction, so it is taken off once. A few seeds can agree by
+        # chance, and then their variance holds less of it than the residuals show.
+        counted = min(interaction / (seeds * photos), components[0].variance)
+        between_photos = max(0.0, by_photo.var(ddof=1) / photos - counted)
+        components[1] = VarianceComponent(between_photos, photos - 1)
     return Estimate(float(table.mean()), tuple(components))
 
 
