@@ -17,7 +17,8 @@ released  Concept-Tuning's released code in the setting of `long`, which must ha
 dinov2    200 steps of DINOv2's top blocks, untuned, with Concept-Tuning on the class token.
 
 In `short`, `long` and `released` each method first gets trials on the aircraft's validation photos,
-whose winner then serves on every set.
+whose winner then serves on every set. `retuned` and `released` are judged against the record of
+`long`, so report them again when it changes.
 """
 
 import argparse

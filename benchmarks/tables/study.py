@@ -5,30 +5,39 @@ from statistics import mean
 
 from benchmarks.tables.records import Record, difference, load, markdown, percent, table
 
-STUDY_DATASETS = ("birds", "aircraft", "cars")
+SHORT_SETS = ("birds", "aircraft", "cars")
+LONG_SETS = ("birds", "aircraft")
+SEEDS = 3
 
-# The study's record names only the last of its several processors, so its page gives the hardware.
+# A record names only the last of its several processors, so the study's page gives the hardware.
 
 
-@table
-def study_claims() -> str:
-    names = "|".join(sorted({c["method"] for c in load("study")["cells"]}, key=len, reverse=True))
+def verdicts(claims: list[Record], methods: set[str]) -> str:
+    names = "|".join(sorted(methods, key=len, reverse=True))
     rows = [
         {
             "Claim": re.sub(rf"\b({names})\b", r"`\1`", claim["claim"]),
             "Verdict": claim["verdict"].capitalize(),
             "Points in its favour": difference(claim["difference"], claim["margin"]),
-            "p": f"{claim['p']:.3f}",
+            "p": f"{claim['p']:.3f}" if claim["p"] >= 0.001 else "< 0.001",
         }
-        for claim in load("study")["claims"]
+        for claim in claims
+        if "p" in claim
     ]
     return markdown(rows)
 
 
-def study_summaries(amount: str) -> dict[str, dict[str, Record]]:
+def long_verdicts(name: str) -> str:
+    """Format the claims of a part that compares its arms with those of `long`."""
+    arms = {cell["arm"] for each in (name, "study-long") for cell in load(each)["cells"]}
+    claims = [c | {"claim": c["claim"].removesuffix(" at 15%")} for c in load(name)["claims"]]
+    return verdicts(claims, arms)
+
+
+def study_summaries(name: str, amount: str = "15%") -> dict[str, dict[str, Record]]:
     """Return the summaries over seeds as {variant: {data set: summary}}, best variant first."""
     variants: dict[str, dict[str, Record]] = {}
-    for row in load("study")["rows"]:
+    for row in load(name)["rows"]:
         if row["amount"] == amount:
             variants.setdefault(row["arm"], {})[row["dataset"]] = row
     return dict(sorted(variants.items(), key=lambda v: -mean(s["mean"] for s in v[1].values())))
@@ -47,18 +56,78 @@ def mean_and_waterbirds(summaries: dict[str, Record]) -> Record:
     }
 
 
+def chosen_settings(record: Record, method: str) -> str:
+    chosen = record["chosen"].get(method, {})
+    return " ".join(f"`{key}={value:g}`" for key, value in chosen.items())
+
+
+@table
+def study_long_claims() -> str:
+    return long_verdicts("study-long")
+
+
+@table
+def study_retuned_claims() -> str:
+    return long_verdicts("study-retuned")
+
+
+@table
+def study_long() -> str:
+    variants = study_summaries("study-long")
+    variants["ce-retuned"] = variants["ce"] | study_summaries("study-retuned")["ce-retuned"]
+    rows = [
+        {
+            "Method": f"`{method}`",
+            **{name.capitalize(): with_margin(summaries[name]) for name in LONG_SETS},
+            **mean_and_waterbirds(summaries),
+        }
+        for method, summaries in variants.items()
+        if [summary["seeds"] for summary in summaries.values()] == [SEEDS] * len(LONG_SETS)
+    ]
+    return markdown(sorted(rows, key=lambda row: -float(row["Mean"])))
+
+
+@table
+def study_long_tuning() -> str:
+    long, retuned = load("study-long"), load("study-retuned")
+    searches = [(method, "Aircraft", long) for method in long["chosen"]]
+    rows = [
+        {
+            "Method": f"`{method}`",
+            "Tuned on": name,
+            "Chose": chosen_settings(record, method) or "Its defaults",
+            "Validation top-1": percent(max(t["score"] or 0 for t in record["trials"][method])),
+        }
+        for method, name, record in [*searches, ("ce", "Birds", retuned)]
+    ]
+    return markdown(rows)
+
+
+@table
+def study_claims() -> str:
+    """ProtoReg's claims that the long runs leave open."""
+    record, replaced = load("study"), {claim["claim"] for claim in load("study-long")["claims"]}
+    claims = [
+        claim
+        for claim in record["claims"]
+        if claim["paper"] == "ProtoReg" and claim["claim"] not in replaced
+    ]
+    return verdicts(claims, {cell["method"] for cell in record["cells"]})
+
+
 @table
 def study_few_photos() -> str:
     cells = [cell for cell in load("study")["cells"] if cell["amount"] == "15%"]
     rows = []
-    for method, summaries in study_summaries("15%").items():
-        if len(summaries) < len(STUDY_DATASETS):
-            continue  # a variant of the ablation, which ran on one set
+    for method, summaries in study_summaries("study").items():
+        # The ablation's variants ran on one set, and the long runs replace Concept-Tuning's.
+        if len(summaries) < len(SHORT_SETS) or method.startswith("concept-tuning"):
+            continue
         tests = [cell["test"] for cell in cells if cell["arm"] == method]
         rows.append(
             {
                 "Method": f"`{method}`",
-                **{name.capitalize(): with_margin(summaries[name]) for name in STUDY_DATASETS},
+                "Cars": with_margin(summaries["cars"]),
                 **mean_and_waterbirds(summaries),
                 "Raw ECE": f"{mean(test['ece_uncalibrated'] for test in tests):.2f}",
                 "Calibrated ECE": f"{mean(test['ece'] for test in tests):.2f}",
@@ -78,17 +147,17 @@ def study_all_photos() -> str:
     rows = [
         {
             "Method": f"`{method}`",
-            **{name.capitalize(): ", ".join(top1[method, name]) for name in STUDY_DATASETS},
+            **{name.capitalize(): ", ".join(top1[method, name]) for name in SHORT_SETS},
             **mean_and_waterbirds(summaries),
         }
-        for method, summaries in study_summaries("100%").items()
+        for method, summaries in study_summaries("study", "100%").items()
     ]
     return markdown(rows)
 
 
 @table
 def study_ablation() -> str:
-    summaries = study_summaries("15%")
+    summaries = study_summaries("study")
     variants = {
         "Neither": {"Fixed prototypes": "neither"},
         "Separation": {"Fixed prototypes": "fixed sep", "Refined": "refined sep"},
