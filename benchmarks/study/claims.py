@@ -103,11 +103,10 @@ LONG_CLAIMS = {
     ],
     "Baselines": beat_on_two_sets(["bi-tuning", "co-tuning"], ["ce"]),
 }
-# The methods that chose lower rates than ce on the aircraft, which may be all they gain on birds.
 RETUNED_CLAIMS = {
-    "ProtoReg": beat_on_two_sets(["protoreg-lp"], ["ce-retuned"]),
+    "ProtoReg": beat_on_two_sets(["protoreg-lp", "protoreg"], ["ce-retuned"]),
     "Concept-Tuning": beat_on_two_sets(["concept-tuning-rare", "concept-tuning"], ["ce-retuned"]),
-    "Baselines": beat_on_two_sets(["co-tuning"], ["ce-retuned"]),
+    "Baselines": beat_on_two_sets(["lp-ft", "bi-tuning", "co-tuning"], ["ce-retuned"]),
 }
 RELEASED_CLAIMS = {
     "Concept-Tuning": [

@@ -127,7 +127,8 @@ def cells_on_two_sets(
 def long_results(part: Part) -> list[CellResult]:
     """The finished runs of `long`, for a part that is judged against them."""
     record = read_record(f"{part.arguments.name}-long")
-    if record.get("settings") != part.settings:
+    is_ready = record.get("settings") == part.settings and record.get("cells")
+    if not is_ready and not part.arguments.dry_run:
         raise SystemExit("Run the part `long` first, with the same --name and --set.")
     return cell_results(record)
 

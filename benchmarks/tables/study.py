@@ -7,7 +7,7 @@ from benchmarks.tables.records import Record, difference, load, markdown, percen
 
 SHORT_SETS = ("birds", "aircraft", "cars")
 LONG_SETS = ("birds", "aircraft")
-SEEDS = 3
+MIN_SEEDS = 3
 
 # A record names only the last of its several processors, so the study's page gives the hardware.
 
@@ -18,18 +18,21 @@ def verdicts(claims: list[Record], methods: set[str]) -> str:
         {
             "Claim": re.sub(rf"\b({names})\b", r"`\1`", claim["claim"]),
             "Verdict": claim["verdict"].capitalize(),
-            "Points in its favour": difference(claim["difference"], claim["margin"]),
-            "p": f"{claim['p']:.3f}" if claim["p"] >= 0.001 else "< 0.001",
+            "Points in its favour": "",
+            "p": "",
         }
         for claim in claims
-        if "p" in claim
     ]
+    for row, claim in zip(rows, claims, strict=True):
+        if "p" in claim:
+            row["Points in its favour"] = difference(claim["difference"], claim["margin"])
+            row["p"] = f"{claim['p']:.3f}" if claim["p"] >= 0.001 else "< 0.001"
     return markdown(rows)
 
 
 def long_verdicts(name: str) -> str:
     """Format the claims of a part that compares its arms with those of `long`."""
-    arms = {cell["arm"] for each in (name, "study-long") for cell in load(each)["cells"]}
+    arms = {"probe", *load("study-long")["chosen"], *(cell["arm"] for cell in load(name)["cells"])}
     claims = [c | {"claim": c["claim"].removesuffix(" at 15%")} for c in load(name)["claims"]]
     return verdicts(claims, arms)
 
@@ -82,7 +85,7 @@ def study_long() -> str:
             **mean_and_waterbirds(summaries),
         }
         for method, summaries in variants.items()
-        if [summary["seeds"] for summary in summaries.values()] == [SEEDS] * len(LONG_SETS)
+        if all(name in summaries and summaries[name]["seeds"] >= MIN_SEEDS for name in LONG_SETS)
     ]
     return markdown(sorted(rows, key=lambda row: -float(row["Mean"])))
 
@@ -127,7 +130,7 @@ def study_few_photos() -> str:
         rows.append(
             {
                 "Method": f"`{method}`",
-                "Cars": with_margin(summaries["cars"]),
+                **{name.capitalize(): with_margin(summaries[name]) for name in SHORT_SETS},
                 **mean_and_waterbirds(summaries),
                 "Raw ECE": f"{mean(test['ece_uncalibrated'] for test in tests):.2f}",
                 "Calibrated ECE": f"{mean(test['ece'] for test in tests):.2f}",

@@ -61,8 +61,8 @@ def over_seeds(scores: ArrayLike) -> Estimate:
     """The mean of (seeds, photos), with both as random effects. Needs two seeds.
 
     The seeds' part is that of the t-test on the seeds' means. Every seed sees the same photos, so
-    that test misses how the mean would change with other photos: the second part. The margin is
-    never narrower than that of a t-test over either alone.
+    that test misses how the mean would change with other photos: the second part. With more photos
+    than seeds, the margin is never narrower than that of a t-test over either alone.
     """
     table = np.asarray(scores, dtype=np.float64)
     seeds, photos = table.shape
