@@ -14,26 +14,28 @@ MIN_SEEDS = 3
 
 def verdicts(claims: list[Record], methods: set[str]) -> str:
     names = "|".join(sorted(methods, key=len, reverse=True))
-    rows = [
-        {
-            "Claim": re.sub(rf"\b({names})\b", r"`\1`", claim["claim"]),
-            "Verdict": claim["verdict"].capitalize(),
-            "Points in its favour": "",
-            "p": "",
-        }
-        for claim in claims
-    ]
-    for row, claim in zip(rows, claims, strict=True):
+    rows = []
+    for claim in claims:
+        points = p = ""
         if "p" in claim:
-            row["Points in its favour"] = difference(claim["difference"], claim["margin"])
-            row["p"] = f"{claim['p']:.3f}" if claim["p"] >= 0.001 else "< 0.001"
+            points = difference(claim["difference"], claim["margin"])
+            p = f"{claim['p']:.3f}" if claim["p"] >= 0.001 else "< 0.001"
+        rows.append(
+            {
+                "Claim": re.sub(rf"\b({names})\b", r"`\1`", claim["claim"]),
+                "Verdict": claim["verdict"].capitalize(),
+                "Points in its favour": points,
+                "p": p,
+            }
+        )
     return markdown(rows)
 
 
 def long_verdicts(name: str) -> str:
     """Format the claims of a part that compares its arms with those of `long`."""
-    arms = {"probe", *load("study-long")["chosen"], *(cell["arm"] for cell in load(name)["cells"])}
-    claims = [c | {"claim": c["claim"].removesuffix(" at 15%")} for c in load(name)["claims"]]
+    record = load(name)
+    arms = {"probe", *load("study-long")["chosen"], *(cell["arm"] for cell in record["cells"])}
+    claims = [c | {"claim": c["claim"].removesuffix(" at 15%")} for c in record["claims"]]
     return verdicts(claims, arms)
 
 
