@@ -63,7 +63,7 @@ RELEASED_CODE = "benchmarks.study.released:ReleasedConceptTuning"
 STRONG_PROBE = {"method": "probe", "probe_solver": "best"}  # it chooses its own head
 BRIEF = {"epochs": 4, "steps_per_epoch": 50}
 DEFAULTS = LONG | BRIEF | {"select": "last", "score_test": False, "report": False}
-DINOV2 = SETTINGS | BRIEF | {"backbone": "dinov2-small", "size": 112}
+DINOV2 = SETTINGS | BRIEF | {"backbone": "dinov2-small", "size": 112, "precision": "bf16"}
 DINOV2_ARMS = {
     "probe": STRONG_PROBE,
     **{name: {"method": name, "cached_views": 0} for name in ("ce", "lp-ft")},
