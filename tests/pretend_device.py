@@ -36,6 +36,10 @@ def _tensors(values):
     return [values] if isinstance(values, Tensor) else []
 
 
+def _layout(tensor):
+    return tuple(step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
+
+
 def _names_device(value):
     return isinstance(value, torch.device | str) and str(value).startswith(DEVICE.type)
 
@@ -97,6 +101,10 @@ class PretendDevice(TorchFunctionMode):
             raise DeviceError(f"{name} draws on the device from a generator of the CPU.")
         if name == "batch_norm" and args[0].requires_grad and not args[0].is_contiguous():
             raise DeviceError("On MPS, batch norm's gradient is wrong for channels-last inputs.")
+        if name.startswith("_fused_"):  # their kernels walk through all lists' memory in step
+            for group in zip(*filter(None, args[:4]), strict=True):
+                if len({_layout(t) for t in group if t.shape == group[0].shape}) > 1:
+                    raise DeviceError(f"{name} mixes memory layouts.")
         if name in _INDEXING and _is_resident(args[0]):
             # Indices may come from the host, and assignment to a slice is a copy.
             is_copy = name == "__setitem__" and not _tensors(args[1])

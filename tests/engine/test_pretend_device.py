@@ -45,6 +45,15 @@ def test_a_stopped_run_resumes(device, photos, tiny, tmp_path, interrupt, capsys
     assert "Resuming tuning after epoch 1" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
+def test_a_run_of_the_cpu_resumes_on_it(device, optimizer, photos, tiny, tmp_path, interrupt):
+    settings = tiny["cnn"] | {"method": "ce", "optimizer": optimizer}
+    interrupt(5)
+    with pytest.raises(KeyboardInterrupt):
+        fieldmark.train(photos, tmp_path, **settings)
+    assert fieldmark.train(photos, tmp_path, **settings | {"device": device}).metrics["test"]
+
+
 def test_a_saved_model_is_used_as_on_the_cpu(device, trained, photos, tiny, tmp_path):
     there, here = (fieldmark.load(trained, device=each) for each in (device, "cpu"))
     photo = photos / "test/red/0.png"

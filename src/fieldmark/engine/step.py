@@ -66,6 +66,11 @@ class TrainStep:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.optimiser.load_state_dict(saved["optimiser"])
+        # Fused kernels need the state in its parameter's memory layout, which varies by device.
+        for parameter, state in self.optimiser.state.items():
+            for name, value in state.items():
+                if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
+                    state[name] = torch.empty_like(parameter).copy_(value)
         if saved.get("scaler"):  # only a run in fp16 has one, and the precision may have changed
             self.scaler.load_state_dict(saved["scaler"])
 
