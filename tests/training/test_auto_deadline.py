@@ -14,7 +14,7 @@ from fieldmark.data.splits import keep_first
 from fieldmark.engine.step import TrainStep
 from fieldmark.features.encoder import Encoder
 from fieldmark.models import hub
-from fieldmark.training.auto import clock, runner, selection
+from fieldmark.training.auto import budget, clock, runner, selection
 from tests.photo_sets import write_set
 
 
@@ -117,6 +117,25 @@ def test_a_final_tuning_that_fails_leaves_the_net_before_it(hard, tiny, tmp_path
     monkeypatch.setattr(TrainStep, "step", failing)
     run = fieldmark.train(hard, tmp_path / "b", final_epochs=2, **tiny["vit"])
     assert run.model_path.read_bytes() == without.model_path.read_bytes()
+
+
+@pytest.mark.parametrize(("most_blocks", "stages"), [(0, 1), (2, 2)])
+def test_the_plan_does_without_what_runs_out_of_memory(
+    most_blocks, stages, hard, tiny, tmp_path, monkeypatch, capsys
+):
+    measure = budget.measure_speed
+
+    def short_of_memory(backbone, blocks, *rest):
+        if blocks > most_blocks:
+            raise torch.OutOfMemoryError
+        return measure(backbone, blocks, *rest)
+
+    monkeypatch.setattr(budget, "measure_speed", short_of_memory)
+    monkeypatch.setattr(selection, "HELD_OUT_TUNED", 1)
+    run = fieldmark.train(hard, tmp_path, budget="10m", final_epochs=0, **tiny["vit"])
+    assert len(run.plan.stages) == stages
+    assert all(stage.settings["blocks"] <= most_blocks for stage in run.plan.stages)
+    assert "ran out of memory" in capsys.readouterr().err
 
 
 def test_the_only_step_still_fails_the_run(hard, tiny, tmp_path):

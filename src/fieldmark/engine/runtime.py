@@ -161,17 +161,18 @@ def _run(job: Callable[[Runtime], T], config: RuntimeConfig, fabric: "Fabric | N
         with progress.quiet_logging(runtime.rank > 0), kernels, runtime.cleanup:
             return job(runtime)
     except RuntimeError as error:
-        if advice := _advice(error):
+        if advice := _advice(error, config):
             raise FieldmarkError(advice) from error
         raise
 
 
-def _advice(error: RuntimeError) -> str | None:
+def _advice(error: RuntimeError, config: RuntimeConfig) -> str | None:
     """A message for those of torch's errors that a setting can cure."""
     if is_out_of_memory(error):
         return (
-            "The device ran out of memory. Add --accumulate 2 (or more) to resume with the same "
-            "batch size, or start again with --overwrite and a lower --batch-size or --size."
+            f"The device ran out of memory. Add --accumulate {2 * config.accumulate} (or more) to "
+            "resume with the same batch size, or start again with --overwrite and a lower "
+            "--batch-size or --size."
         )
     if found := re.match(r"(.+?) does not have a deterministic implementation", str(error)):
         return (

@@ -12,6 +12,7 @@ from fieldmark.data.dataset import Splits
 from fieldmark.data.threads import prefetch
 from fieldmark.errors import FieldmarkError
 from fieldmark.models.backbone import Backbone
+from fieldmark.models.devices import is_out_of_memory
 from fieldmark.progress import logger
 from fieldmark.runs.plan import Plan
 from fieldmark.training.auto.clock import Clock
@@ -224,4 +225,17 @@ class BudgetScheduler:
             logger.warning(f"Note: the plan does without {name} at {size} px: {error}")
             return None
         batch_size = self.config.optim.batch_size // self.config.runtime.accumulate
-        return measure_speed(backbone, blocks, batch_size, self.context.runtime)
+        try:
+            return measure_speed(backbone, blocks, batch_size, self.context.runtime)
+        except RuntimeError as error:
+            if not (blocks and is_out_of_memory(error)):
+                raise
+        logger.warning(
+            f"Note: the plan does without tuning {blocks} block(s) of {name} at {size} px, since "
+            "the device ran out of memory. A higher --accumulate needs less."
+        )
+        cheapest = self.planner.candidates[0]
+        if (name, size) != (cheapest.backbone, cheapest.size):
+            return None
+        # The probe still needs its pace, and no budget affords an endless step.
+        return measure_speed(backbone, 0, batch_size, self.context.runtime)._replace(step=math.inf)

@@ -66,7 +66,7 @@ class Planner:
 
     candidates: list[Candidate]
     cost: CostModel
-    speed_of: Callable[[Candidate], Speed | None]  # None: its weights or its size cannot be had
+    speed_of: Callable[[Candidate], Speed | None]  # None: it cannot be loaded, or does not fit
     seconds_left: Callable[[], float]
     may_shrink: bool = True
 

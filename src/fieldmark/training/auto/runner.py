@@ -232,7 +232,7 @@ class Budgeted:
         except RuntimeError as error:
             if not (is_alone and is_out_of_memory(error)):
                 raise
-            reason = "The device ran out of memory. --accumulate 2 or more needs less."
+            reason = "The device ran out of memory. A higher --accumulate needs less."
         logger.warning(f"Note: the stage is dropped, and the run goes on without it. {reason}")
         if record:
             record.dropped, record.timed_out = reason, timed_out
