@@ -11,8 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.gpu import pack as packing
-from benchmarks.gpu import runner
+from benchmarks.gpu import parts, runner
 from fieldmark import FieldmarkError
+from fieldmark.config.run_config import resolve
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="no process groups")
 
@@ -84,3 +85,20 @@ def test_a_part_is_stopped_when_all_the_time_is_used(pack, tmp_path, monkeypatch
     (tmp_path / "setup.json").write_text("{}")
     assert runner.Runner(pack, tmp_path, True).run([], 540, total_seconds=0.2)
     assert "Raise --total-minutes for tests, throughput, auto, study" in capsys.readouterr().out
+
+
+def test_a_failed_part_can_be_run_again_when_the_time_is_used(pack, tmp_path, monkeypatch, capsys):
+    codes = iter([0, 1, 0])
+    monkeypatch.setattr(runner.Runner, "_start", lambda *_: next(codes))
+    assert not runner.Runner(pack, tmp_path, True).run(["tests"], 540, total_seconds=0)
+    assert "Not passed: tests." in capsys.readouterr().out
+    (tmp_path / "setup.json").write_text("{}")
+    assert runner.Runner(pack, tmp_path, True).run(["tests", "study"], 540, total_seconds=0)
+
+
+@pytest.mark.parametrize("arm", parts.ARMS)
+def test_each_arm_of_the_study_is_set_for_the_papers_length(arm):
+    kind, backbone = ("vit", "dinov2-small") if arm in parts.VIT_ARMS else ("cnn", "resnet18")
+    settings = parts.RECIPES[kind] | parts.SCALES["full"].study | parts.ARMS[arm]
+    optim = resolve({"data": "photos", "backbone": backbone, "method": arm, **settings}).optim
+    assert optim.epochs * optim.steps_per_epoch == 10_000

@@ -1,7 +1,7 @@
 """All that needs a GPU, on a Linux machine that has no network and can install nothing.
 
     python -m benchmarks.gpu pack DATA [DATA ...]    # beforehand, with a network
-    python -m benchmarks.gpu [PART ...]              # there; again until it says that it is done
+    python -m benchmarks.gpu [PART ...]              # there; again for as long as it asks
 
 The parts are tests, throughput, auto and study. Without names, those that have not run are run.
 """

@@ -24,15 +24,26 @@ from benchmarks.results import in_fresh_process
 from fieldmark.data.threads import thread_count
 from fieldmark.engine.runtime import Runtime, RuntimeConfig
 
+_JOINT = {"patch_batches": "joint"}  # one pass over the patches, in place of the recipe's nine
+VIT_ARMS = {
+    "dinov2-ce": {"method": "ce"},
+    "dinov2-concept-tuning": {"method": "concept-tuning", "predict_from": "backbone"},
+}
 ARMS = {
     "ce": {},
-    "concept-tuning": {},
+    "concept-tuning": _JOINT,
     "bi-tuning": {},
     "co-tuning": {},
-    "concept-tuning-rare": {},
+    "concept-tuning-rare": _JOINT,
     "protoreg": {},
     "protoreg-lp": {"probe_solver": "exact"},  # the recipe's would take as many steps again
     "probe": {"probe_solver": "best"},
+    **VIT_ARMS,
+}
+# The paper's rates are for ResNets, so DINOv2 keeps its own recipe, at the paper's length.
+RECIPES = {
+    "cnn": {"recipe": "concept-tuning-paper"},
+    "vit": {"batch_size": 48, "steps_per_epoch": 500, "val_fraction": 0, "cached_views": 0},
 }
 SHOTS = 5  # about 15% of CUB's training photos
 
@@ -56,7 +67,7 @@ SCALES = {
         case=throughput.Case("cuda", "resnet50", 224, batch_size=256, steps=50, photos=4096),
         budgets=(30, 120),
         auto={},
-        # 10,000 steps, the shorter of the Concept-Tuning paper's two schedules.
+        # The paper's schedule for CUB, shortened to the 10,000 steps of that for Cars.
         study={"epochs": 20},
         seeds=3,
         jobs=len(ARMS),  # at this batch size, one process cannot keep a fast GPU busy
@@ -125,7 +136,6 @@ class Part:
 
     def study(self) -> None:
         """Seed by seed and set by set, so that whenever it stops, the arms can be compared."""
-        settings = self._settings("cnn") | {"recipe": "concept-tuning-paper"} | self.scale.study
         scores, has_failed = read_json(self.work / "study.json"), False
         os.environ["OMP_NUM_THREADS"] = "1"
         os.environ["FIELDMARK_THREADS"] = str(max(1, thread_count() // self.scale.jobs))
@@ -137,6 +147,8 @@ class Part:
                         key = f"{data.name}/{arm}/{seed}"
                         if scores.get(key, {}).get("top1") is None:
                             out = self.work / "study" / data.name / arm
+                            kind = "vit" if arm in VIT_ARMS else "cnn"
+                            settings = self._settings(kind) | RECIPES[kind] | self.scale.study
                             futures[pool.submit(_cell, data, out, arm, seed, settings)] = key
                 # An arm's next seed needs its study's folder, which this one holds.
                 for future in as_completed(futures):

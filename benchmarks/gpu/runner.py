@@ -55,20 +55,25 @@ class Runner:
                 return False
         for number, name in enumerate(names or self._unfinished()):
             spent = sum(part["seconds"] for part in parts.values())
-            left = min(deadline - time.monotonic(), total_seconds - spent)
+            left = deadline - time.monotonic()
+            if not (names and PARTS[name]):  # a short part can be run again after a fix
+                left = min(left, total_seconds - spent)
             # A call's first part always starts, or short calls would never get anywhere.
             if left <= 0 or (number and left < (PARTS[name] or _MIN_STUDY_SECONDS)):
                 break
             self._run_part(name, min(left, PARTS[name] or left))
         for name, part in parts.items():
             print(f"{name}: {part['status']}, {part['seconds']:.0f} s", json.dumps(part["figures"]))
+        failed = [name for name, part in parts.items() if part["status"] not in ("done", "paused")]
+        if failed:
+            print(f"Not passed: {', '.join(failed)}. Name a part to run it again.")
         if not (unfinished := ", ".join(self._unfinished())):
-            print(f"Done. The results are in {self.path}.")
+            print(f"No part is left. The results are in {self.path}.")
         elif sum(part["seconds"] for part in parts.values()) >= total_seconds:
             print(f"The time is used up. Raise --total-minutes for {unfinished}.")
         else:
             print(f"Run the same command again for {unfinished}.")
-        return all(part["status"] in ("done", "paused") for part in parts.values())
+        return not failed
 
     def copy_to(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
