@@ -1,10 +1,16 @@
 """Our methods beside their authors' code: each loss term, its gradient, and the steps they make.
 
-    python -m benchmarks.agreement --concept-tuning CHECKOUT --transfer-library CHECKOUT
+    python -m benchmarks.agreement [--SOURCE CHECKOUT]...
 
-The checkouts are of github.com/NTU-LANTERN/Concept-wise_Fine-tuning and
-github.com/thuml/Transfer-Learning-Library. Their code is imported and run, so name only checkouts
-that you trust. The record is saved if both are given. The exit status is 1 if a method disagrees.
+The sources' checkouts are of these repositories on github.com:
+
+concept-tuning    NTU-LANTERN/Concept-wise_Fine-tuning
+transfer-library  thuml/Transfer-Learning-Library
+dr-tune           weeknan/DR-Tune
+regsl             NEU-StatsML-Research/Regularized-Self-Labeling
+
+Their code is imported and run, so name only checkouts that you trust. The record is saved if all
+are given. The exit status is 1 if a method disagrees.
 """
 
 import argparse
@@ -17,12 +23,17 @@ from unittest.mock import patch
 
 import torch
 
-from benchmarks.agreement import concept_tuning, transfer_library
+from benchmarks.agreement import concept_tuning, dr_tune, regsl, transfer_library
 from benchmarks.agreement.compare import TOLERANCE
 from benchmarks.agreement.inputs import CLASSES, STEPS
 from benchmarks.results import save
 
-SOURCES = {"concept-tuning": concept_tuning, "transfer-library": transfer_library}
+SOURCES = {
+    "concept-tuning": concept_tuning,
+    "transfer-library": transfer_library,
+    "dr-tune": dr_tune,
+    "regsl": regsl,
+}
 
 
 def measure(checkouts: dict[str, Path]) -> dict[str, Any]:
@@ -43,7 +54,9 @@ def measure(checkouts: dict[str, Path]) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     for name in SOURCES:
         parser.add_argument(f"--{name}", type=Path, dest=name, metavar="CHECKOUT")
     checkouts = {name: path for name, path in vars(parser.parse_args()).items() if path}

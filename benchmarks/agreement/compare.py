@@ -11,7 +11,7 @@ from fieldmark.algorithms.base import Batch, Method
 from fieldmark.engine.optimiser import OptimConfig, build_optimiser
 
 TOLERANCE = 1e-4
-# Both sources' optimiser. Their `get_parameters(head_lr)` gives the backbone a tenth of that rate.
+# The sources' `get_parameters(head_lr)` also gives the backbone a tenth of the head's rate.
 SGD = OptimConfig(optimizer="sgd", lr=1e-3, head_lr=1e-2, weight_decay=5e-4)
 
 

@@ -1,5 +1,6 @@
 """The small network and the pictures that both sides get."""
 
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
@@ -34,12 +35,19 @@ class Pictures:
     images: Tensor
     labels: Tensor
 
+    def __len__(self) -> int:
+        return len(self.labels)
+
     def encode(self, function: Any) -> Tensor:
         return function(self.images)
 
+    def batches(self, size: int, indices: list[int]) -> Iterator[Batch]:
+        for rows in torch.tensor(indices).split(size):
+            yield Batch((self.images[rows],), self.labels[rows])
+
 
 class MapBackbone(nn.Module):
-    """A copy of our backbone, with the interface that both sources expect."""
+    """A copy of our backbone, with the interface that two of the sources expect."""
 
     out_features = WIDTH
 
@@ -49,6 +57,11 @@ class MapBackbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model.forward_features(images)
+
+
+def pooled_backbone(backbone: Backbone) -> nn.Module:
+    """A copy of our backbone that returns the map's mean."""
+    return nn.Sequential(MapBackbone(backbone), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
 def draw(count: int, size: int) -> Tensor:
@@ -68,7 +81,9 @@ def _resnet() -> Any:
     return model
 
 
-def build(kind: type[M], size: int, batch_size: int, **options: Any) -> tuple[M, list[Batch]]:
+def build(
+    kind: type[M], size: int, batch_size: int, photos: int = 2 * CLASSES, **options: Any
+) -> tuple[M, list[Batch]]:
     """Our method on seeded random weights, and a batch for each step."""
     model = deepcopy(_resnet())
     torch.manual_seed(1)
@@ -77,7 +92,7 @@ def build(kind: type[M], size: int, batch_size: int, **options: Any) -> tuple[M,
     structure = trace_structure(model.eval(), 32)
     backbone = Backbone(model, structure, BackboneSpec("resnet50", size), source_head)
     backbone.any_size = True
-    pictures = Pictures(draw(2 * CLASSES, 64), torch.arange(2 * CLASSES) % CLASSES)
+    pictures = Pictures(draw(photos, 64), torch.arange(photos) % CLASSES)
     task = Task(
         classes=CLASSES,
         train=pictures,
