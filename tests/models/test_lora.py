@@ -8,6 +8,7 @@ from torch.nn.utils import parametrize
 
 import fieldmark
 from fieldmark import FieldmarkError
+from fieldmark.config.overrides import merge_overrides
 from fieldmark.config.run_config import resolve
 from fieldmark.models.adapters import LoRA, LowRankUpdate
 from tests.support import seeded, tiny_net
@@ -94,3 +95,15 @@ def test_its_rate_replaces_the_recipes_but_not_the_users():
 def test_settings_that_would_do_nothing_are_refused(given, message):
     with pytest.raises(FieldmarkError, match=message):
         resolve({"data": ".", "method": "ce", **given})
+
+
+@pytest.mark.parametrize("adapter", ["all", "lora"])
+def test_a_probe_step_does_without_the_adapter(adapter):
+    config = resolve({"data": "photos", "backbone": "resnet18", "adapter": adapter})
+    assert config.for_stage("probe", {}).model.adapter is None
+
+
+def test_another_adapter_outdates_a_configs_lora_settings(tmp_path):
+    path = tmp_path / "config.toml"
+    path.write_text("data = 'photos'\nmethod = 'ce'\nadapter = 'lora'\nlora_rank = 3")
+    assert resolve(merge_overrides(path, {"adapter": "all"})).model.adapter == "all"

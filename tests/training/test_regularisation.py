@@ -164,3 +164,11 @@ def test_bad_settings_are_refused_before_any_work(given, message, photos, tiny, 
     with pytest.raises(FieldmarkError, match=message):
         fieldmark.train(photos, tmp_path / "run", **tiny["cnn"] | {"method": "ce"} | given)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("solver", ["exact", "epochs"])
+def test_a_solved_probe_says_what_it_does_without(solver, photos, tiny, tmp_path, capsys):
+    settings = tiny["cnn"] | {"mixup": 0.4, "label_smoothing": 0.1, "probe_solver": solver}
+    fieldmark.train(photos, tmp_path, method="probe", **settings)
+    is_said = "does without mixup, label_smoothing unless" in capsys.readouterr().err
+    assert is_said == (solver == "exact")

@@ -95,7 +95,7 @@ def _outdated(stored: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
     if "lora" in (_spelling(stored.get("adapter")), _spelling(given.get("adapter"))) and (
         changes("adapter")
     ):
-        outdated.add("lr")
+        outdated |= {"lr", "lora_rank", "lora_alpha"}
     if "backbones" in given or changes("backbone"):
         outdated.add(f"{_OPTIONS}members")
     if "backbones" in given and "backbone" in stored:  # which would settle the race

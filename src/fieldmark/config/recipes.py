@@ -1,7 +1,7 @@
 """The papers' protocols, as named recipes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fieldmark.errors import FieldmarkError, suggest
@@ -14,9 +14,11 @@ class Recipe:
 
     settings: Mapping[str, Any]
     methods: Mapping[str, Mapping[str, Any]]  # more settings or options, by method
+    added: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # since release 0.1.0
 
-    def values(self, method: str) -> dict[str, Any]:
-        return {**self.settings, **self.methods.get(method, {})}
+    def values(self, method: str, is_current: bool = True) -> dict[str, Any]:
+        added = self.added.get(method, {}) if is_current else {}
+        return {**self.settings, **self.methods.get(method, {}), **added}
 
 
 _BOTH = {
@@ -76,12 +78,19 @@ _METHODS: dict[str, Mapping[str, Any]] = _PROBES | {
     "concept-tuning-rare": _CONTRASTS,
     "concept-tuning": _CONTRASTS,
 }
+_MOMENTUM = {"key_momentum": 0.999}
+_PATCHES = {**_MOMENTUM, "patch_batches": "separate"}
+_ADDED: dict[str, Mapping[str, Any]] = {
+    "bi-tuning": {**_MOMENTUM, "enqueue_first": True},
+    "concept-tuning-rare": _PATCHES,
+    "concept-tuning": {**_PATCHES, "damped": False},
+}
 
 NAMED = {
     "protoreg-paper": Recipe(_PROTOREG, _PROBES | FIXED_OPTIONS),
-    "concept-tuning-paper": Recipe(_CONCEPT_TUNING | _STEPPED, _METHODS),
-    "concept-tuning-paper-cars": Recipe(_CONCEPT_TUNING | _COSINE, _METHODS),
-    "concept-tuning-paper-cifar": Recipe(_CONCEPT_TUNING | _COSINE | _CIFAR, _METHODS),
+    "concept-tuning-paper": Recipe(_CONCEPT_TUNING | _STEPPED, _METHODS, _ADDED),
+    "concept-tuning-paper-cars": Recipe(_CONCEPT_TUNING | _COSINE, _METHODS, _ADDED),
+    "concept-tuning-paper-cifar": Recipe(_CONCEPT_TUNING | _COSINE | _CIFAR, _METHODS, _ADDED),
 }
 
 

@@ -76,12 +76,16 @@ class RunConfig:
         return 0 if self.model.blocks == "all" else self.transform.cached_views
 
     @property
+    def takes_steps(self) -> bool:
+        """False for a probe that is solved, without an optimiser."""
+        return self.method is not Probe or self.options.probe_solver == "epochs"
+
+    @property
     def caches_features(self) -> bool:
         """Whether the method may be given the frozen blocks' cached output in place of pixels."""
         if self.method is None:
             return True
-        takes_steps = self.method is not Probe or self.options.probe_solver == "epochs"
-        changes_pixels = takes_steps and bool(self.transform.pixel_settings)
+        changes_pixels = self.takes_steps and bool(self.transform.pixel_settings)
         return self.fixed_views > 0 and not (self.method.needs_pixels or changes_pixels)
 
     @cached_property
@@ -103,12 +107,10 @@ class RunConfig:
             raise FieldmarkError("A step of auto cannot be auto. Name another method.")
         shared = {key: value for key, value in self.explicit.items() if key in SETTINGS}
         shared.pop("classes", None)  # the run reads them, and hands its stages the names
-        if self.model.adapter == "lora" and normalise_name(method) == "probe":
+        if normalise_name(method) == "probe":
             shared = {k: v for k, v in shared.items() if k not in ("adapter", *_LORA)}
         if self.options.backbones:
             shared.setdefault("backbone", self.model.backbone)
-        # A stored plan lists only what differs from the first release's defaults.
-        shared["method_defaults"] = "0.1.0"
         stage = resolve({**AUTO_DEFAULTS, **shared, "method": method, **settings})
         # At the run's own size if that is enough, so that no photo is decoded a second time.
         side = max(stage.preprocessing.size, self.preprocessing.decode_side)
@@ -176,13 +178,15 @@ def resolve(overrides: Mapping[str, Any]) -> RunConfig:
     name, method = (AUTO, None) if is_auto(chosen) else find_method(chosen)
     kind = method.Options if method else AutoOptions
 
-    preset, preset_options = split_overrides(recipe.values(name) if recipe else {}, name, kind)
     settings, given_options = split_overrides(given, name, kind)
+    is_current = _section(GeneralConfig, settings).method_defaults == "current"
+    of_recipe = recipe.values(name, is_current) if recipe else {}
+    preset, preset_options = split_overrides(of_recipe, name, kind)
     if "transform" in settings:
         settings["transform"] = transform_location(settings["transform"])
     if method is None and _section(DataConfig, settings).rate:
         preset_options["use_validation"] = False  # those photos would come on top of the rate
-    if _section(GeneralConfig, settings).method_defaults != "current":
+    if not is_current:
         preset_options = {**FIXED_OPTIONS.get(name, {}), **preset_options}
     options = parse_options(kind, preset_options | given_options)
     values = {**(method.overrides(options) if method else AUTO_DEFAULTS), **settings}

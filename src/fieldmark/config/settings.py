@@ -23,7 +23,7 @@ class GeneralConfig:
     recipe: str | None = option(None, "a named recipe in place of the backbone's own")
     seed: int = option(0, "for the split, the order and the views", at_least=0, below=2**32)
     method_defaults: Literal["current", "0.1.0"] = option(
-        "current", "0.1.0: fixed values for the options that follow the run", legacy="0.1.0"
+        "current", "0.1.0: the options that methods had in that release", legacy="0.1.0"
     )
 
 

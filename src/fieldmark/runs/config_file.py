@@ -30,6 +30,7 @@ def read_config(path: Path) -> dict[str, Any]:
     if "format" in config:  # fieldmark wrote it, perhaps before these settings existed
         config.setdefault("duplicate_search", "thumbnail")
         config.setdefault("boxes", "off")
+        config.setdefault("method_defaults", "0.1.0")
     check_format(path, config.pop("format", FORMAT), FORMAT)
     return config
 
@@ -40,7 +41,7 @@ def inherited_settings(path: Path) -> dict[str, Any]:
         config, text = read_config(path), path.read_bytes()
     except FieldmarkError:
         return {}
-    kept = {key: config[key] for key in config.keys() & {"duplicate_search"}}
+    kept = {key: config[key] for key in config.keys() & {"duplicate_search", "method_defaults"}}
     # A resumed run of the first release has both settings spelled out, and keeps both.
     predates_boxes = b"\nboxes =" not in text or config.get("duplicate_search") == "thumbnail"
     return kept | {"boxes": "off"} if predates_boxes and config.get("boxes") == "off" else kept

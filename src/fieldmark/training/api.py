@@ -3,20 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from fieldmark.algorithms.base import Method
 from fieldmark.config.overrides import merge_overrides
-from fieldmark.config.recipes import FIXED_OPTIONS
-from fieldmark.config.run_config import RunConfig, resolve
+from fieldmark.config.run_config import resolve
 from fieldmark.config.settings import LAYOUT_SETTINGS
 from fieldmark.data.layouts.in_memory import Data, as_path, is_several
 from fieldmark.errors import FieldmarkError
 from fieldmark.progress import Callback
 from fieldmark.runs.config_file import inherited_settings
 from fieldmark.runs.files import user_path
-from fieldmark.runs.folder import CONFIG, IDENTITY, read_record
+from fieldmark.runs.folder import CONFIG
 from fieldmark.runs.run import Run
 from fieldmark.training.job import TrainingJob
 
@@ -80,23 +78,8 @@ def train(
     flags["taxonomy"] = taxonomy
     overrides = merge_overrides(None if config is None else user_path(config), flags)
     callbacks = [each for each in (on_epoch and _OnEpoch(on_epoch), callback) if each]
-    if overwrite:
-        resolved = resolve(overrides)
-    else:
-        resolved = resolve(inherited_settings(folder / CONFIG) | overrides)
-        resolved = _with_former_defaults(resolved, folder)
-    return TrainingJob(resolved, folder, overwrite, quiet, callbacks).run()
-
-
-def _with_former_defaults(config: RunConfig, folder: Path) -> RunConfig:
-    """The call that began a run still names it, though some of its defaults have changed since."""
-    former = FIXED_OPTIONS.get(config.general.method, {})
-    if not (former and (folder / IDENTITY).is_file()):
-        return config
-    stored = read_record(folder / IDENTITY).get("identity", {})
-    unset = {key: value for key, value in former.items() if key not in config.explicit}
-    is_former = all(stored.get(f"options.{key}") == value for key, value in unset.items())
-    return config.updated(method_defaults="0.1.0") if is_former else config
+    inherited = {} if overwrite else inherited_settings(folder / CONFIG)
+    return TrainingJob(resolve(inherited | overrides), folder, overwrite, quiet, callbacks).run()
 
 
 @dataclass

@@ -95,13 +95,7 @@ class TrainingJob:
         config, started = self.config, time.perf_counter()
         clock = None if config.method else Clock(config.options.seconds)
         survey, splits, descriptions = runtime.on_main(lambda: read_sources(config, self.out))
-        if str(asked := config.explicit.get("size")).lower() not in (
-            "none",
-            str(config.model.size),
-        ):
-            logger.warning(
-                f"Note: size {asked} is rounded to {config.model.size}, for whole tokens."
-            )
+        _warn_of_settings(config)
         digest = digest_of_splits(splits.by_name().values(), survey.digests)
         folder = runtime.on_main(lambda: self._open_folder(digest, survey.root, splits))
         if folder is None:
@@ -241,3 +235,15 @@ def _check_whole(folder: Path) -> None:
             f"{folder} holds this run, but it is not whole. {cause}. Restore that file from a "
             f"copy. To train again, delete {folder / MODEL}, or give `train` --overwrite."
         ) from error
+
+
+def _warn_of_settings(config: RunConfig) -> None:
+    """Name those that will not act as they were given."""
+    size = config.model.size
+    if str(asked := config.explicit.get("size")).lower() not in ("none", str(size)):
+        logger.warning(f"Note: size {asked} is rounded to {size}, for whole tokens.")
+    smoothing = ["label_smoothing"] if config.optim.label_smoothing else []
+    if not config.takes_steps and (unused := config.transform.pixel_settings + smoothing):
+        logger.warning(
+            f"Note: the probe does without {', '.join(unused)} unless probe_solver=epochs."
+        )

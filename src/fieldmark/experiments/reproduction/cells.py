@@ -101,7 +101,8 @@ def departures(
         if any(_options(run.method).keys() & _NEED_LONG_RUNS for run in table.runs):
             found.append(
                 "In these shorter runs the queues start empty, and Concept-Tuning's contrasts "
-                "rise from 0. As published, the queues start random and nothing rises."
+                "rise from 0. As published, the queues start random and nothing rises. "
+                "key_momentum, damped, patch_batches and enqueue_first have fieldmark's defaults."
             )
     if changes := [f"{key}={value}" for key, value in overrides.items() if key not in _HARMLESS]:
         found.append(f"Set in place of the plan's own: {', '.join(changes)}.")
@@ -132,6 +133,8 @@ def _shortened(full: RunConfig, scale: float) -> dict[str, Any]:
     """That share of the length, with milder options where the paper's need long runs."""
     optim, defaults = full.optim, FIXED_OPTIONS.get(full.general.method, {})
     changes = {key: defaults[key] for key in _NEED_LONG_RUNS if key in defaults}
+    if changes:
+        changes["method_defaults"] = "0.1.0"  # or the recipe would fix the key encoder's momentum
     changes["epochs"] = epochs = max(1, round(optim.epochs * scale))
     if optim.steps_per_epoch is not None:
         steps = optim.epochs * optim.steps_per_epoch * scale
