@@ -76,10 +76,7 @@ def study_retuned_claims() -> str:
     return long_verdicts("study-retuned")
 
 
-@table
-def study_long() -> str:
-    variants = study_summaries("study-long")
-    variants["ce-retuned"] = variants["ce"] | study_summaries("study-retuned")["ce-retuned"]
+def accuracy_on_two_sets(variants: dict[str, dict[str, Record]]) -> str:
     rows = [
         {
             "Method": f"`{method}`",
@@ -90,6 +87,23 @@ def study_long() -> str:
         if all(name in summaries and summaries[name]["seeds"] >= MIN_SEEDS for name in LONG_SETS)
     ]
     return markdown(sorted(rows, key=lambda row: -float(row["Mean"])))
+
+
+@table
+def study_long() -> str:
+    variants = study_summaries("study-long")
+    variants["ce-retuned"] = variants["ce"] | study_summaries("study-retuned")["ce-retuned"]
+    return accuracy_on_two_sets(variants)
+
+
+@table
+def study_dinov2() -> str:
+    return accuracy_on_two_sets(study_summaries("study-dinov2"))
+
+
+@table
+def study_dinov2_claims() -> str:
+    return long_verdicts("study-dinov2")
 
 
 @table
