@@ -7,7 +7,7 @@ from typing import Any
 
 from fieldmark.algorithms.registry import BUILT_IN, find_method
 from fieldmark.config.auto import AUTO, AUTO_DEFAULTS
-from fieldmark.config.settings import SECTIONS
+from fieldmark.config.settings import LORA_SETTINGS, SECTIONS
 from fieldmark.errors import FieldmarkError, suggest
 from fieldmark.models.cards import default_recipe
 from fieldmark.options import field_names, normalise_name
@@ -95,7 +95,7 @@ def _outdated(stored: Mapping[str, Any], given: Mapping[str, Any]) -> set[str]:
     if "lora" in (_spelling(stored.get("adapter")), _spelling(given.get("adapter"))) and (
         changes("adapter")
     ):
-        outdated |= {"lr", "lora_rank", "lora_alpha"}
+        outdated |= {"lr", *LORA_SETTINGS}
     if "backbones" in given or changes("backbone"):
         outdated.add(f"{_OPTIONS}members")
     if "backbones" in given and "backbone" in stored:  # which would settle the race

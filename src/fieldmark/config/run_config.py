@@ -16,6 +16,7 @@ from fieldmark.config.overrides import SETTINGS, split_overrides
 from fieldmark.config.own_transform import load_transform, transform_file, transform_location
 from fieldmark.config.recipes import FIXED_OPTIONS, named_recipe
 from fieldmark.config.settings import (
+    LORA_SETTINGS,
     SECTIONS,
     DataConfig,
     GeneralConfig,
@@ -43,7 +44,6 @@ from fieldmark.runs.identity import PHOTOS_DIGEST, PINNED
 _INCIDENTAL = {"data", "classes", "report", *TRACKERS, *field_names(RuntimeConfig)} - {"precision"}
 # These act through the photos' digest and the method's options, which the identity holds.
 _INCIDENTAL |= {"images", "boxes", "duplicate_search", "method_defaults"}
-_LORA = ("lora_rank", "lora_alpha")
 _RANDAUGMENT = ("randaugment_ops", "randaugment_magnitude")
 
 
@@ -108,7 +108,7 @@ class RunConfig:
         shared = {key: value for key, value in self.explicit.items() if key in SETTINGS}
         shared.pop("classes", None)  # the run reads them, and hands its stages the names
         if normalise_name(method) == "probe":
-            shared = {k: v for k, v in shared.items() if k not in ("adapter", *_LORA)}
+            shared = {k: v for k, v in shared.items() if k not in ("adapter", *LORA_SETTINGS)}
         if self.options.backbones:
             shared.setdefault("backbone", self.model.backbone)
         stage = resolve({**AUTO_DEFAULTS, **shared, "method": method, **settings})
@@ -201,7 +201,7 @@ def resolve(overrides: Mapping[str, Any]) -> RunConfig:
 
     model = _section(ModelConfig, preset | values)
     if model.adapter != "lora":
-        _refuse_unused(model, _LORA, "adapter=lora")
+        _refuse_unused(model, LORA_SETTINGS, "adapter=lora")
     elif method and (reason := lora_conflict(method)):
         raise FieldmarkError(
             f"{name} cannot be used with adapter=lora, since it {reason}. Leave out the adapter, "

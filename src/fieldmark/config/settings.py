@@ -150,6 +150,7 @@ class OutputConfig:
         return [name for name in TRACKERS if getattr(self, name)]
 
 
+LORA_SETTINGS = ("lora_rank", "lora_alpha")
 SECTIONS: dict[str, type[Any]] = {
     "general": GeneralConfig,
     "data": DataConfig,
