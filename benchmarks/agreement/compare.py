@@ -13,6 +13,7 @@ from fieldmark.engine.optimiser import OptimConfig, build_optimiser
 TOLERANCE = 1e-4
 # The sources' `get_parameters(head_lr)` also gives the backbone a tenth of the head's rate.
 SGD = OptimConfig(optimizer="sgd", lr=1e-3, head_lr=1e-2, weight_decay=5e-4)
+Errors = dict[str, Any]  # what `compare` returns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +35,7 @@ def relative_error(ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> float:
     return ((one - two).norm() / two.norm().clamp_min(1e-12)).item()
 
 
-def compare(method: Method, reference: Reference, batches: Sequence[Batch]) -> dict[str, Any]:
+def compare(method: Method, reference: Reference, batches: Sequence[Batch]) -> Errors:
     """The largest relative errors over the steps. Each side takes its own optimiser's steps.
 
     Returns:

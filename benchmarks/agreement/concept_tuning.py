@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
-from benchmarks.agreement.compare import SGD, Reference, compare, relative_error
+from benchmarks.agreement.compare import SGD, Errors, Reference, compare, relative_error
 from benchmarks.agreement.inputs import (
     CLASSES,
     PUBLISHED_KEYS,
@@ -35,7 +35,6 @@ MARKER = "concept_tuning.py"
 SIZE, BATCH_SIZE = 224, 3  # their code takes no other size
 RELEASED = PUBLISHED_KEYS | {"contrast_ramp": 0, "channels": "spread", "patch_batches": "separate"}
 RELEASED_NECK = {"merge": "sum", "damped": False}
-Errors = dict[str, Any]
 
 
 def load(checkout: Path) -> None:

@@ -10,21 +10,14 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from benchmarks.agreement.compare import SGD, Reference, compare
-from benchmarks.agreement.inputs import (
-    CLASSES,
-    build,
-    copy_weights,
-    pooled_backbone,
-    running_statistics,
-)
+from benchmarks.agreement.compare import Errors, Reference, compare
+from benchmarks.agreement.inputs import CLASSES, build, pooled_backbone, reference_parts
 from fieldmark.algorithms.base import Batch
 from fieldmark.algorithms.dr_tune import DRTune
 
 MARKER = "model.py"
 SIZE, BATCH_SIZE = 32, 8
 BANK_SIZE = 64  # their code needs two features of each class, and a whole number of batches
-Errors = dict[str, Any]
 
 _code: dict[str, Any] = {}
 
@@ -51,15 +44,7 @@ def dr_tune(rotates_always: bool = True) -> Errors:
         losses = cross_entropy(logits, labels, reduction="none") / BATCH_SIZE
         return {"ce": losses[:BATCH_SIZE].sum(), "bank": losses[BATCH_SIZE:].sum()}
 
-    reference = Reference(
-        terms=terms,
-        groups=[
-            {"params": backbone.parameters(), "lr": SGD.lr},
-            {"params": model.cls_head.parameters(), "lr": SGD.head_lr},
-        ],
-        weights=copy_weights((net.backbone, backbone), (net.head, model.cls_head)),
-        statistics=running_statistics(net.backbone, backbone),
-    )
+    reference = Reference(terms=terms, **reference_parts(net, backbone, model.cls_head))
     return compare(method, reference, batches)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
+from benchmarks.agreement.compare import SGD
 from fieldmark.algorithms.base import Batch, Method, Task
 from fieldmark.models.backbone import Backbone
 from fieldmark.models.names import BackboneSpec
@@ -134,3 +135,17 @@ def running_statistics(ours: nn.Module, theirs: nn.Module) -> list[tuple[Tensor,
         [b for name, b in each.named_buffers() if "running" in name] for each in (ours, theirs)
     )
     return list(zip(*sides, strict=True))
+
+
+def reference_parts(
+    net: Net, backbone: nn.Module, head: nn.Module, *more: tuple[nn.Module, nn.Module]
+) -> dict[str, Any]:
+    """The fields of a `Reference` for their backbone and head, which get our weights."""
+    return {
+        "groups": [
+            {"params": backbone.parameters(), "lr": SGD.lr},
+            {"params": head.parameters(), "lr": SGD.head_lr},
+        ],
+        "weights": copy_weights((net.backbone, backbone), (net.head, head), *more),
+        "statistics": running_statistics(net.backbone, backbone),
+    }

@@ -13,13 +13,12 @@ from unittest.mock import patch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from benchmarks.agreement.compare import SGD, Reference, compare
-from benchmarks.agreement.inputs import build, copy_weights, pooled_backbone, running_statistics
+from benchmarks.agreement.compare import Errors, Reference, compare
+from benchmarks.agreement.inputs import build, pooled_backbone, reference_parts
 from fieldmark.algorithms.regsl import RegSL
 
 MARKER = "utils/constraint.py"
 RADIUS, GROWTH, HEAD_RADIUS = 1e-3, 2.0, 1.0  # so small that the first step meets the limits
-Errors = dict[str, Any]
 
 _code: dict[str, Any] = {}
 
@@ -48,13 +47,8 @@ def regsl() -> Errors:
 
     reference = Reference(
         terms=lambda batch: {"ce": cross_entropy(model(batch.images), batch.labels)},
-        groups=[
-            {"params": backbone.parameters(), "lr": SGD.lr},
-            {"params": head.parameters(), "lr": SGD.head_lr},
-        ],
         after_step=after_step,
-        weights=copy_weights((net.backbone, backbone), (net.head, head)),
-        statistics=running_statistics(net.backbone, backbone),
+        **reference_parts(net, backbone, head),
     )
     return compare(method, reference, batches)
 

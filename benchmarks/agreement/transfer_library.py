@@ -15,14 +15,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import batch_norm, cross_entropy, kl_div
 
-from benchmarks.agreement.compare import SGD, Reference, compare
+from benchmarks.agreement.compare import SGD, Errors, Reference, compare
 from benchmarks.agreement.inputs import (
     CLASSES,
     PUBLISHED_KEYS,
     MapBackbone,
     build,
-    copy_weights,
-    running_statistics,
+    reference_parts,
 )
 from fieldmark.algorithms.base import Batch, Method
 from fieldmark.algorithms.bi_tuning import BiTuning
@@ -34,7 +33,6 @@ from fieldmark.algorithms.stochnorm import StochNorm
 
 MARKER = "tllib/regularization/bi_tuning.py"
 SIZE, BATCH_SIZE = 32, 48  # DELTA's published weight belongs to this batch size
-Errors = dict[str, Any]
 
 
 def load(checkout: Path) -> None:
@@ -163,13 +161,9 @@ def _classifier(method: Method) -> Any:
 
 
 def _parts(method: Method, model: Any, *more: tuple[Any, Any]) -> dict[str, Any]:
-    """The fields of a `Reference` for their `model`, which gets our weights."""
-    net = method.net
-    return {
-        "groups": model.train().get_parameters(SGD.head_lr),
-        "weights": copy_weights((net.backbone, model.backbone), (net.head, model.head), *more),
-        "statistics": running_statistics(net.backbone, model.backbone),
-    }
+    """`reference_parts`, with the rate groups that their `model` makes itself."""
+    parts = reference_parts(method.net, model.backbone, model.head, *more)
+    return parts | {"groups": model.train().get_parameters(SGD.head_lr)}
 
 
 METHODS: dict[str, Callable[[], Errors]] = {
