@@ -78,6 +78,14 @@ def test_a_config_of_the_first_release_keeps_the_former_defaults(line, is_former
     assert published.options.damped == is_former
 
 
+def test_a_step_of_auto_takes_its_own_options_and_the_recipes():
+    config = resolve({"data": "photos", "backbone": "resnet18", "method_defaults": "0.1.0"})
+    options = config.for_stage("concept-tuning", {"contrast_ramp": "none"}).options
+    assert (options.keys, options.contrast_ramp) == (40, None)
+    published = config.updated(recipe="concept-tuning-paper", method="auto")
+    assert published.for_stage("concept-tuning", {}).options.queue_init == "random"
+
+
 def test_a_study_of_the_first_release_keeps_the_former_defaults(photos, tiny, tmp_path):
     (tmp_path / MARKER).write_text('{"format": 1}')
     for folder, weight in ((tmp_path, 2.3), (tmp_path / "new", None)):
